@@ -1,0 +1,66 @@
+"""The engine's options. `LLM`, `AsyncLLM` and the command line all take them from here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from inlaid.errors import check_boolean, check_integer, check_number
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def _option(default: Any, summary: str | None = None) -> Any:
+    """An option with a summary is also a command-line flag."""
+    return field(default=default, metadata={"help": summary})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    dtype: str = _option("auto", "float32, bfloat16 or float16. auto: the checkpoint's on a GPU, float32 on a CPU.")
+    device: str = _option("auto", "cuda, cuda:N or cpu. auto: a GPU if there is one.")
+    max_model_len: int | None = _option(None, "Most tokens in a prompt and its output. Default: as many as fit.")
+    max_num_seqs: int = _option(256, "Most sequences running at once.")
+    max_num_batched_tokens: int | None = _option(None, "Most tokens in a step. Default: 8192 on a GPU, else 2048.")
+    max_encoder_patches: int = _option(32768, "Most image patches encoded in a step; a larger image runs alone.")
+    encoder_cache_tokens: int = _option(32768, "Size of the cache of encoded media.")
+    block_size: int = _option(16, "Tokens in a page of the KV cache.")
+    gpu_memory_utilization: float = _option(0.9, "The share of the GPU's memory to use.")
+    kv_cache_tokens: int | None = _option(None, "Size of the KV cache. Default: from free memory.")
+    enable_prefix_caching: bool = _option(True, "Reuse the pages of a prefix that was seen before.")
+    enforce_eager: bool = _option(False, "Use no CUDA graphs.")
+    load_format: str = _option("auto", "auto, or dummy for random weights.")
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(None, "Default image options, as JSON.")
+    seed: int | None = _option(None, "Seeds the requests that have no seed of their own.")
+    quantization: str | None = _option(None)
+    kv_cache_dtype: str = _option("auto")
+    deterministic: bool = _option(False)
+    tensor_parallel_size: int = _option(1)
+
+    def __post_init__(self) -> None:
+        for name in ("max_num_seqs", "max_encoder_patches", "encoder_cache_tokens", "block_size"):
+            check_integer(name, getattr(self, name), 1)
+        for name in ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), 1)
+        for name in ("enable_prefix_caching", "enforce_eager"):
+            check_boolean(name, getattr(self, name))
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
+        if self.load_format not in ("auto", "dummy"):
+            raise ValueError(f"load_format must be 'auto' or 'dummy', not {self.load_format!r}.")
+        for name in ("quantization", "kv_cache_dtype", "deterministic", "tensor_parallel_size"):
+            if getattr(self, name) != getattr(EngineConfig, name):
+                raise ValueError(f"{name}={getattr(self, name)!r} isn't supported; only {getattr(EngineConfig, name)!r} is.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """What a started engine has room for. A request that fits these limits alone will finish."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_step_tokens: int
+    max_step_patches: int
+    max_item_patches: int
+    num_media_rows: int
+    num_pages: int
+    page_size: int

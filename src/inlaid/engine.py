@@ -1,0 +1,86 @@
+"""The engine's loop, on one thread: schedule, launch, then take in the previous step's results."""
+
+import torch
+
+from inlaid.config import EngineConfig
+from inlaid.detokenizer import Detokenizer, Vocabulary
+from inlaid.models.base import Processor
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.registry import choose_device, choose_dtype, load_model
+from inlaid.request import Request
+from inlaid.runner.runner import LaunchedStep
+from inlaid.runner.startup import gpu_budget, start_runner
+from inlaid.scheduler.scheduler import Scheduler
+from inlaid.step import ChunkResult, Step, Update
+
+
+class Engine:
+    @torch.inference_mode()
+    def __init__(self, checkpoint: Checkpoint, processor: Processor, config: EngineConfig) -> None:
+        self.device = choose_device(config.device)
+        dtype, budget = choose_dtype(config.dtype, checkpoint, self.device), 0
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            budget = gpu_budget(self.device, config.gpu_memory_utilization)
+        model = load_model(checkpoint, config, self.device, dtype)
+        self.runner, self.capacity = start_runner(model, processor, config, self.device, dtype, budget)
+        self.scheduler = Scheduler(self.capacity, reuse_prefixes=config.enable_prefix_caching)
+        self.vocabulary = Vocabulary(checkpoint.tokenizer)
+        self.overlap = self.device.type == "cuda"  # a CPU has finished a step by the time it has launched it
+        self._detokenizers: dict[int, Detokenizer] = {}
+        self._in_flight: LaunchedStep | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._detokenizers) or self._in_flight is not None
+
+    def add(self, request: Request) -> None:
+        self._detokenizers[request.id] = Detokenizer(self.vocabulary, request.sampling)
+        self.scheduler.add(request)
+
+    def abort(self, request_id: int) -> list[Update]:
+        request = self.scheduler.find(request_id)
+        return [] if request is None else [self._finish(request, Update(request_id, finish_reason="abort"))]
+
+    @torch.inference_mode()
+    def step(self) -> list[Update]:
+        step = self.scheduler.schedule()
+        launched = self.runner.launch(step) if step.chunks else None
+        updates = self._fail(step, launched.failed_media) if launched and launched.failed_media else []
+        due, self._in_flight = (self._in_flight, launched) if self.overlap else (launched, None)
+        for result in due.results() if due else ():
+            # A request that ended while this step was in flight has nothing more to hear.
+            if (request := self.scheduler.find(result.request_id)) is not None:
+                updates.append(self._take_in(request, result))
+        return updates
+
+    def _take_in(self, request: Request, result: ChunkResult) -> Update:
+        sampling, detokenizer = request.sampling, self._detokenizers[request.id]
+        text, reason, count = "", None, 0
+        while reason is None and count < len(result.token_ids):
+            token_id = result.token_ids[count]
+            count += 1
+            self.scheduler.append(request, token_id)
+            if token_id not in sampling.end_token_ids:
+                text += detokenizer.add(token_id, may_stop=request.num_output_tokens > sampling.min_tokens)
+            if token_id in sampling.end_token_ids or detokenizer.stopped:
+                reason = "stop"
+            elif request.num_output_tokens == sampling.max_tokens:
+                reason = "length"
+        token_ids, scores, num_cached = result.token_ids[:count], result.scores[:count], request.num_cached_tokens or 0
+        update = Update(request.id, text, token_ids, scores, result.prompt_scores, num_cached, reason)
+        return update if reason is None else self._finish(request, update)
+
+    def _fail(self, step: Step, reasons: dict[bytes, str]) -> list[Update]:
+        updates = []
+        for request in self.scheduler.retract(step, reasons):
+            span = next(span for span in request.prompt.spans if span.media.key in reasons)
+            item = f"The {span.media.modality.name.lower()} at position {span.start}"
+            error = f"{item} could not be encoded: {reasons[span.media.key]}"
+            updates.append(self._finish(request, Update(request.id, finish_reason="error", error=error)))
+        return updates
+
+    def _finish(self, request: Request, update: Update) -> Update:
+        self.scheduler.remove(request)
+        text = update.text + self._detokenizers.pop(request.id).flush()
+        return update._replace(text=text, num_cached_tokens=request.num_cached_tokens or 0)

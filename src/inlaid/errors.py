@@ -1,0 +1,53 @@
+"""The errors that a request can end with, and checks that raise the first."""
+
+import numbers
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+
+class InvalidRequest(ValueError):
+    """The request can't be served as it is. No other request is affected."""
+
+
+class EngineError(RuntimeError):
+    """The request was valid, but the engine failed to run it, or has stopped."""
+
+
+def brief(value: object) -> str:
+    """A caller's value, escaped and short enough for a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = 200
+    return shortener.repr(value)
+
+
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or value < low or (high is not None and value > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise InvalidRequest(f"{name} must be an integer {bounds}, not {brief(value)}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not low <= float(value) <= high:
+        raise InvalidRequest(f"{name} must be a number from {low:g} to {high:g}, not {brief(value)}.")
+    return float(value)
+
+
+def check_boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidRequest(f"{name} must be True or False, not {brief(value)}.")
+    return value
+
+
+def check_mapping(name: str, value: Any, keys: Collection[str] | None = None) -> Mapping[Any, Any]:
+    """`value` as a mapping, None being an empty one, with no key outside `keys`."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise InvalidRequest(f"{name} must be a dict, not {type(value).__name__}.")
+    for key in value:
+        if keys is not None and key not in keys:
+            raise InvalidRequest(f"{name} has the unsupported key {brief(key)}. Supported: {', '.join(keys) or 'none'}.")
+    return value

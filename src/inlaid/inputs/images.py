@@ -1,0 +1,112 @@
+"""Reads an image as a person would see it: upright, in RGB, over white."""
+
+import io
+import os
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from inlaid.errors import InvalidRequest
+from inlaid.inputs.sources import read_source
+
+# Pillow has plugins for many more, and one of them runs Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM")
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow loads lazily and not thread-safely, and one object may be in several prompts.
+_callers_image_lock = threading.Lock()
+
+
+def open_image(source: Any) -> Image.Image:
+    """An image of our own whose size is known. From a file, only the header has been decoded."""
+    if isinstance(source, str | os.PathLike):
+        source = read_source(source)
+    try:
+        if isinstance(source, bytes | bytearray | memoryview):
+            image = Image.open(io.BytesIO(source), formats=FORMATS)
+        elif isinstance(source, Image.Image):
+            with _callers_image_lock:
+                image = source.copy()
+        elif isinstance(source, np.ndarray | torch.Tensor):
+            image = _from_array(source)
+        else:
+            raise InvalidRequest(f"it must be a path, a URL, bytes, a PIL image or an array, not {type(source).__name__}")
+    except InvalidRequest:
+        raise
+    except UnidentifiedImageError as error:
+        raise InvalidRequest(f"it is corrupt, or not an image in a supported format ({', '.join(FORMATS)})") from error
+    except Exception as error:  # Pillow's decoders raise many types
+        raise InvalidRequest(f"it can't be read as an image: {error}") from error
+    if 0 in image.size:
+        raise InvalidRequest(f"it has no pixels ({image.width}x{image.height})")
+    return image
+
+
+def decode_image(image: Image.Image) -> Image.Image:
+    """Of an animation or a file of several pages, this is the first."""
+    try:
+        image.load()
+        upright = _UPRIGHT.get(_orientation(image))
+        image = _to_rgb(image)
+    except InvalidRequest:
+        raise
+    except Exception as error:
+        raise InvalidRequest(f"it is corrupt or truncated: {error}") from error
+    return image if upright is None else image.transpose(upright)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows a photo whose EXIF is broken as it is stored
+        return 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these to white
+        values = np.asarray(image)
+        grey = _to_uint8(values.astype(np.uint16) if image.mode.startswith("I;16") else values)
+        if (transparent := image.info.get("transparency")) is not None:
+            grey = np.where(values == transparent, np.uint8(255), grey)
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
+    if isinstance(array, torch.Tensor):
+        array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+    if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
+        raise InvalidRequest(f"an array must be [height, width] or have 1, 3 or 4 channels, not shape {array.shape}")
+    return Image.fromarray(_to_uint8(array).copy())
+
+
+def _to_uint8(values: np.ndarray) -> np.ndarray:
+    """White is 255, but 65,535 in uint16 or in integers that pass 255, and 1 in floats that don't pass it."""
+    if values.dtype == np.uint8:
+        return values
+    darkest, brightest = values.min(), values.max()
+    if values.dtype.kind in "fb":
+        white = 1 if brightest <= 1 else 255
+    else:
+        white = 65535 if values.dtype == np.uint16 or brightest > 255 else 255
+    if not (darkest >= 0 and brightest <= white):
+        raise InvalidRequest(f"its values run from {darkest} to {brightest}, outside 0 to {white}")
+    return np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)

@@ -1,0 +1,93 @@
+"""Joins a prompt and its `SamplingParams` into requests that are sure to finish."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from inlaid.config import Capacity
+from inlaid.errors import InvalidRequest
+from inlaid.prompt import Prompt, digest, extend_page_keys
+from inlaid.request import Request
+from inlaid.sampling_params import GREEDY_BELOW, Sampling, SamplingParams
+
+MAX_PROMPT_LOGPROBS = 2**24  # entries in all
+
+# The fields of SamplingParams that generation_config.json may supply, and their names there.
+CHECKPOINT_NAMES = {
+    "min_tokens": "min_new_tokens",
+    "stop": "stop_strings",
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+}
+
+
+class RequestFactory:
+    def __init__(self, generation_config: Mapping[str, Any], vocab_size: int, capacity: Capacity) -> None:
+        self._vocab_size, self._capacity = vocab_size, capacity
+        self._defaults = {ours: generation_config.get(theirs) for ours, theirs in CHECKPOINT_NAMES.items()}
+        if generation_config.get("do_sample") is False:
+            self._defaults["temperature"] = 0
+        self._default_max_tokens = generation_config.get("max_new_tokens") or capacity.max_model_len
+        eos = generation_config.get("eos_token_id")
+        self._eos_ids = {token for token in (eos if isinstance(eos, list) else [eos]) if token in range(vocab_size)}
+
+    def make(self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], spare_seed: int) -> list[Request]:
+        """One request for each of the `n` answers. They share the prompt's pages through the prefix cache."""
+        sampling = self._resolve(params, len(prompt))
+        seed = spare_seed if params.seed is None else params.seed
+        page_keys: list[bytes] = []
+        extend_page_keys(page_keys, prompt, prompt.token_ids.tolist(), self._capacity.page_size)
+        requests = []
+        for index, request_id in enumerate(request_ids):
+            own = replace(
+                sampling,
+                seed=int.from_bytes(digest(f"{seed} {index}".encode())[:8], "little"),
+                prompt_logprobs=None if index else sampling.prompt_logprobs,
+            )
+            requests.append(Request(request_id, prompt, own, page_keys.copy()))
+        return requests
+
+    def _resolve(self, params: SamplingParams, num_prompt_tokens: int) -> Sampling:
+        given = {name: value for name, value in asdict(params).items() if value is not None}
+        params = SamplingParams(**self._defaults | given)
+        self._check_vocabulary(params, num_prompt_tokens)
+        min_tokens, room = params.min_tokens or 0, self._capacity.max_model_len - num_prompt_tokens
+        max_tokens = params.max_tokens or max(min(room, self._default_max_tokens), min_tokens)
+        if max_tokens > room:
+            raise InvalidRequest(
+                f"The prompt is too long: its {num_prompt_tokens} tokens and max_tokens of {max_tokens} come to more "
+                f"than max_model_len, which is {self._capacity.max_model_len}."
+            )
+        if min_tokens > max_tokens:
+            raise InvalidRequest(f"min_tokens ({min_tokens}) is more than max_tokens ({max_tokens}).")
+        temperature, top_k = 1.0 if params.temperature is None else params.temperature, params.top_k or 0
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=min_tokens,
+            temperature=0.0 if temperature < GREEDY_BELOW or top_k == 1 else temperature,
+            top_k=top_k if 0 < top_k < self._vocab_size else 0,
+            top_p=1.0 if params.top_p is None else params.top_p,
+            min_p=params.min_p or 0.0,
+            stop=tuple(params.stop or ()),
+            end_token_ids=frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._eos_ids),
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            logit_bias=tuple((params.logit_bias or {}).items()),
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            skip_special_tokens=params.skip_special_tokens,
+        )
+
+    def _check_vocabulary(self, params: SamplingParams, num_prompt_tokens: int) -> None:
+        for name in ("stop_token_ids", "logit_bias"):
+            if (token_id := max(getattr(params, name) or [0])) >= self._vocab_size:
+                raise InvalidRequest(f"Token id {token_id} in {name} is outside the vocabulary of {self._vocab_size}.")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self._vocab_size:
+                raise InvalidRequest(f"{name} is {count}, but the vocabulary has only {self._vocab_size} tokens.")
+        if (params.prompt_logprobs or 0) * num_prompt_tokens > MAX_PROMPT_LOGPROBS:
+            raise InvalidRequest(
+                f"prompt_logprobs of {params.prompt_logprobs} for {num_prompt_tokens} tokens "
+                f"is more than the limit of {MAX_PROMPT_LOGPROBS} entries."
+            )

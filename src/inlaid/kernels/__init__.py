@@ -1,0 +1,1 @@
+"""One operation a file, the Triton kernel beside its PyTorch form. Internal."""

@@ -1,0 +1,53 @@
+"""The residual addition and the normalisation after it, in one pass."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from inlaid.kernels.backend import jit, next_power_of_2, tl, uses_triton
+
+
+def add_norm(stream: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """Add `delta` to `stream` in place, and return it normalised: LayerNorm with a bias, RMSNorm without.
+
+    `stream` and `delta` are contiguous [rows, width].
+    """
+    if uses_triton(stream.device):
+        rows, width = stream.shape
+        out = torch.empty_like(stream)
+        block = next_power_of_2(width)
+        add_norm_kernel[(rows,)](stream, delta, gain, bias, out, eps, width, block, num_warps=4 if block < 4096 else 8)
+        return out
+    if delta is not None:
+        stream.add_(delta)
+    if bias is None:
+        return torch.rms_norm(stream, gain.shape, gain, eps)
+    return torch.layer_norm(stream, gain.shape, gain, bias, eps)
+
+
+@jit()
+def add_norm_kernel(
+    stream: tl.tensor,
+    delta: tl.tensor,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(stream + cells, inside, 0.0).to(tl.float32)
+    scale = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    if delta is not None:
+        x += tl.load(delta + cells, inside, 0.0).to(tl.float32)
+        tl.store(stream + cells, x, inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 0) / WIDTH, 0.0)
+    y = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps) * scale
+    if bias is not None:
+        y += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + cells, y, inside)

@@ -1,0 +1,45 @@
+"""What the two attention kernels share: cutting queries into tiles, and the running softmax."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from inlaid.kernels.backend import jit, tl
+
+QUERY_TILE = 64
+
+
+def ranks_within(lengths: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def cut_into_tiles(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each tile, the run of queries that it belongs to and its offset there."""
+    counts = -(-lengths // QUERY_TILE)
+    return np.repeat(np.arange(len(lengths)), counts), ranks_within(counts) * QUERY_TILE
+
+
+def keys_per_block(queries: Tensor) -> int:
+    """As many as keep a pipelined kernel within the 99 KB of shared memory that an sm_89 card has."""
+    head_bytes = queries.shape[-1] * queries.element_size()
+    return 64 if head_bytes <= 256 else 16
+
+
+def base2_scale(head_size: int) -> float:
+    return math.log2(math.e) / math.sqrt(head_size)
+
+
+@jit()
+def softmax_step(scores: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Fold a block of base-2 scores into a running softmax.
+
+    Returns the block's weights, the factor that rescales earlier sums, and the new peak and total.
+    """
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    return weights, decay[:, None], new_peak, total * decay + tl.sum(weights, 1)

@@ -1,0 +1,43 @@
+"""The decoder's self-attention."""
+
+import torch
+from torch import Tensor
+
+from inlaid.kernels.paged_attention import paged_attention
+from inlaid.kernels.rotary import HeadNorm, Rotation, rotate
+from inlaid.layers.batch import Batch
+from inlaid.layers.linear import linear
+from inlaid.layers.weights import Weights
+
+
+class SelfAttention:
+    """Causal grouped-query attention over the paged cache."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_size: int,
+        *,
+        qkv_bias: bool,
+        out_bias: bool,
+        head_norm_eps: float | None,
+    ) -> None:
+        self.num_kv_heads, self.head_size = num_kv_heads, head_size
+        self.cache_shape = (2 * num_kv_heads, head_size)
+        q_width, kv_width = num_heads * head_size, num_kv_heads * head_size
+        widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
+        self.qkv = linear(weights, width, widths, bias=qkv_bias, few_rows=True)
+        self.out = linear(weights, q_width, {"o_proj": width}, bias=out_bias, few_rows=True)
+        self.head_norm = None
+        if head_norm_eps is not None:
+            q_gains = weights.take("q_norm.weight", head_size).expand(num_heads, -1)
+            k_gains = weights.take("k_norm.weight", head_size).expand(num_kv_heads, -1)
+            self.head_norm = HeadNorm(torch.cat((q_gains, k_gains)), head_norm_eps)
+
+    def __call__(self, x: Tensor, rotation: Rotation, cache: Tensor, batch: Batch) -> Tensor:
+        qkv = self.qkv(x).view(x.shape[0], -1, self.head_size)
+        rotate(qkv, rotation, self.num_kv_heads, self.head_norm, cache, batch.slots)
+        return self.out(paged_attention(qkv, cache, batch.plan))

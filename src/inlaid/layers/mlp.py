@@ -1,0 +1,42 @@
+"""Feed-forward layers."""
+
+import torch
+from torch import Tensor
+
+from inlaid.kernels.activation import silu_and_mul
+from inlaid.layers.linear import linear
+from inlaid.layers.weights import Weights
+
+WIDTH_MULTIPLE = 16  # cuBLAS runs at half speed on a width such as 3,420
+GELU_APPROXIMATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
+
+
+class GatedMLP:
+    """SwiGLU."""
+
+    def __init__(
+        self, weights: Weights, width: int, inner: int, activation: str, *, bias: bool, few_rows: bool = False
+    ) -> None:
+        if activation != "silu":
+            raise ValueError(f"hidden_act is {activation!r}, but a gated layer supports only 'silu'.")
+        padding = -inner % WIDTH_MULTIPLE
+        halves = {"gate_proj": inner, "up_proj": inner}
+        self.gate_up = linear(weights, width, halves, bias=bias, pad_out=padding, few_rows=few_rows)
+        self.down = linear(weights, inner, {"down_proj": width}, bias=bias, pad_in=padding, few_rows=few_rows)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(silu_and_mul(self.gate_up(x)))
+
+
+class GeluMLP:
+    """Two linear layers, called `names` in the checkpoint, around a GELU. `widths` are in, inner and out."""
+
+    def __init__(self, weights: Weights, names: tuple[str, str], widths: tuple[int, int, int], activation: str) -> None:
+        if activation not in GELU_APPROXIMATIONS:
+            raise ValueError(f"hidden_act is {activation!r}. Supported: {', '.join(GELU_APPROXIMATIONS)}.")
+        self.approximation = GELU_APPROXIMATIONS[activation]
+        self.up = linear(weights, widths[0], {names[0]: widths[1]}, bias=True)
+        self.down = linear(weights, widths[1], {names[1]: widths[2]}, bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(torch.ops.aten.gelu_(self.up(x), approximate=self.approximation))

@@ -1,0 +1,55 @@
+"""Hands layers their tensors by name, and proves that the checkpoint and the model agree."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+RANDOM_WEIGHT_STD = 0.02
+
+
+class Weights:
+    """A checkpoint, seen from under a prefix. With no `readers`, every tensor is random."""
+
+    def __init__(
+        self, readers: Mapping[str, Callable[[], Tensor]] | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self._readers = readers
+        self._unread = set(readers or ())
+        self._prefix = ""
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __truediv__(self, name: str | int) -> Weights:
+        below = copy.copy(self)
+        below._prefix = f"{self._prefix}{name}."
+        return below
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in (self._readers or ())
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The tensor on the device, in the model's dtype."""
+        return self.take_as_stored(name, *shape).to(self.dtype)
+
+    def take_as_stored(self, name: str, *shape: int) -> Tensor:
+        name = self._prefix + name
+        if self._readers is None:
+            is_gain = len(shape) == 1 and name.endswith("weight")
+            tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+            return tensor.normal_(float(is_gain), RANDOM_WEIGHT_STD, generator=self._generator)
+        if name not in self._readers:
+            raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
+        tensor = self._readers[name]()
+        if tensor.shape != shape:
+            raise ValueError(f"Tensor {name!r} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
+        self._unread.discard(name)
+        return tensor.to(self.device, copy=True)  # never a view of the file
+
+    def check_all_taken(self) -> None:
+        if self._unread:
+            examples = ", ".join(sorted(self._unread)[:5])
+            raise ValueError(f"The checkpoint has {len(self._unread)} tensors that the model doesn't use: {examples}.")

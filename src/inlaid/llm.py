@@ -1,0 +1,123 @@
+"""The blocking API."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from inlaid.collector import Collector
+from inlaid.errors import EngineError, InvalidRequest
+from inlaid.frontend import NUM_INTAKE_THREADS, Frontend
+from inlaid.outputs import RequestOutput
+from inlaid.prompt import Prompt
+from inlaid.request import Request
+from inlaid.sampling_params import SamplingParams
+from inlaid.step import Update
+
+Job = tuple[Callable[[], Prompt], SamplingParams | None]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM(Frontend):
+    """A model that answers lists of prompts. Several threads may call it at once, and they share its batches."""
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
+        cache_salt: str | None = None,
+        return_exceptions: bool = False,
+        use_tqdm: bool = True,
+    ) -> list[Any]:
+        """Answer a conversation, or a list of them. Returns a `RequestOutput` for each, in order."""
+        is_list = isinstance(messages, list | tuple) and any(isinstance(each, list | tuple) for each in messages)
+        build = partial(
+            self._intake.from_chat,
+            mm_processor_kwargs=mm_processor_kwargs,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            cache_salt=cache_salt,
+        )
+        conversations = messages if is_list or messages == [] else [messages]
+        return self._run([partial(build, each) for each in conversations], sampling_params, return_exceptions, use_tqdm)
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, return_exceptions: bool = False, use_tqdm: bool = True
+    ) -> list[Any]:
+        """Continue a prompt, or a list of them, with no chat template. Returns a `RequestOutput` for each, in order."""
+        is_list = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
+        builders = [partial(self._intake.from_prompt, prompt) for prompt in (prompts if is_list else [prompts])]
+        return self._run(builders, sampling_params, return_exceptions, use_tqdm)
+
+    def _run(
+        self, builders: Sequence[Callable[[], Prompt]], params: Params, return_exceptions: bool, use_tqdm: bool
+    ) -> list[Any]:
+        each_params = params if isinstance(params, Sequence) else [params] * len(builders)
+        if len(each_params) != len(builders):
+            raise InvalidRequest(f"There are {len(builders)} prompts but {len(each_params)} SamplingParams.")
+        outputs: list[Any] = [None] * len(builders)
+        progress = tqdm(total=len(builders), unit="prompt", delay=2, disable=None if use_tqdm else True, leave=False)
+        with progress, closing(self._outcomes(list(zip(builders, each_params, strict=True)))) as outcomes:
+            for index, outcome in outcomes:
+                if isinstance(outcome, Exception) and not return_exceptions:
+                    raise outcome if len(builders) == 1 else type(outcome)(f"Prompt {index}: {outcome}") from outcome.__cause__
+                outputs[index] = outcome
+                progress.update()
+        return outputs
+
+    def _outcomes(self, jobs: Sequence[Job]) -> Generator[tuple[int, RequestOutput | Exception], None, None]:
+        """Yield each job's index and outcome as it ends. Closing this aborts the rest.
+
+        Jobs enter in order, and only a little ahead of the engine, so a long list doesn't hold all its pixels.
+        """
+        todo = deque(enumerate(jobs))
+        preparing: deque[tuple[int, Future[list[Request]]]] = deque()
+        running: dict[int, Collector] = {}
+        num_ended: Counter[int] = Counter()
+        num_tokens, max_tokens = 0, 2 * self._capacity.num_pages * self._capacity.page_size
+        wakeups: SimpleQueue[int | None] = SimpleQueue()  # the index of a job, if one of its answers ended
+        try:
+            while todo or preparing or running:
+                has_room = len(running) < 2 * self._capacity.max_num_seqs and num_tokens < max_tokens
+                index = None
+                try:
+                    if todo and len(preparing) < 2 * NUM_INTAKE_THREADS:
+                        index, job = todo.popleft()
+                        preparing.append((index, self._prepare(*job)))
+                        preparing[-1][1].add_done_callback(lambda _: wakeups.put(None))
+                    elif preparing and preparing[0][1].done() and has_room:
+                        index = preparing[0][0]
+                        running[index] = self._start(preparing.popleft()[1].result(), partial(wakeups.put, index))
+                        num_tokens += len(running[index].prompt_token_ids)
+                    elif (index := wakeups.get()) is not None:
+                        num_ended[index] += 1
+                        if num_ended[index] == len(running[index].request_ids):
+                            num_tokens -= len(running[index].prompt_token_ids)
+                            yield index, running.pop(index).take()
+                except (InvalidRequest, EngineError) as error:
+                    assert index is not None
+                    yield index, error.with_traceback(None)  # its frames hold the request's media
+        finally:
+            for _, future in preparing:
+                future.cancel()
+            self._thread.abort([each for collector in running.values() for each in collector.request_ids])
+
+    def _start(self, requests: Sequence[Request], on_end: Callable[[], None]) -> Collector:
+        collector = self._collector(requests)
+
+        def listen(update: Update) -> None:
+            collector.inbox.append(update)
+            if update.finish_reason:
+                on_end()
+
+        self._thread.submit(requests, listen)
+        return collector

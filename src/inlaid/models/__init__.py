@@ -1,0 +1,1 @@
+"""One module a model family, over a shared decoder. Internal."""

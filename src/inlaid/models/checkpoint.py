@@ -1,0 +1,95 @@
+"""A model's files, from a folder or the Hugging Face hub."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from inlaid.prompt import digest
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+class Checkpoint:
+    """Fetches the small files at once and the weights only when they are read."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        self._is_local = Path(name).expanduser().is_dir()
+        self.folder = Path(name).expanduser() if self._is_local else self._download(SMALL_FILES, None)
+        self.raw_config = self.read_json("config.json")
+        if not self.raw_config:
+            raise ValueError(f"{self.name} has no config.json.")
+        self.key = digest(self.name.encode(errors="surrogatepass"), json.dumps(self.raw_config).encode())
+
+    @cached_property
+    def config(self) -> Any:
+        """The config in today's layout, whichever layout the file has."""
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise ValueError(f"{self.name} has no tokenizer (tokenizer.json).")
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def chat_template(self) -> Any:
+        """The processor's template, which knows about media, in preference to the tokenizer's."""
+        return self.read_json("chat_template.json").get("chat_template") or self.tokenizer.chat_template
+
+    @cached_property
+    def generation_defaults(self) -> dict[str, Any]:
+        from_config = {"eos_token_id": self.config.get_text_config().eos_token_id or self.tokenizer.eos_token_id}
+        published = self.read_json("generation_config.json")
+        return from_config | {name: value for name, value in published.items() if value is not None}
+
+    @cached_property
+    def image_settings(self) -> dict[str, Any]:
+        settings = self.read_json("processor_config.json").get("image_processor")
+        settings = settings or self.read_json("preprocessor_config.json")
+        if not settings:
+            raise ValueError(f"{self.name} has no preprocessor_config.json, so its images can't be prepared.")
+        for step in ("do_resize", "do_rescale", "do_normalize"):
+            if settings.get(step) is False:
+                raise ValueError(f"{self.name} turns off {step} for its images, which isn't supported.")
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's content, or nothing if it is absent."""
+        path = self.folder / name
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise ValueError(f"{path} isn't valid JSON: {error}") from error
+
+    def tensor_readers(self) -> dict[str, Callable[[], Tensor]]:
+        if not self._is_local:
+            self._download(WEIGHT_FILES, revision=self.folder.name)
+        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+        readers: dict[str, Callable[[], Tensor]] = {}
+        for name in sorted(set(shards)) or ["model.safetensors"]:
+            try:
+                file = safe_open(self.folder / name, "pt")
+            except (OSError, SafetensorError) as error:
+                raise ValueError(f"Can't read the weights {name} of {self.name}: {error}") from error
+            readers |= {tensor: partial(file.get_tensor, tensor) for tensor in file.keys()}  # noqa: SIM118
+        return readers
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self.name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise ValueError(f"{self.name!r} is not a folder, and can't be fetched from the hub: {reason}") from error
+        return Path(folder)

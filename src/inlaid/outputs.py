@@ -1,0 +1,34 @@
+"""What a caller gets back."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """The model's own log-probability of a token: before temperature, penalties and bias."""
+
+    logprob: float
+    rank: int  # 1 is the most likely
+    decoded_token: str
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    """One of a request's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None  # "stop", "length" or "abort"; None while it runs
+    logprobs: list[dict[int, Logprob]] | None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+    finished: bool
+    disaggregated_params: None = None  # a request runs in one engine, so there is nothing to hand off

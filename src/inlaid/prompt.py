@@ -1,0 +1,135 @@
+"""A prompt is token ids plus spans of media. Once it is built, nothing looks for a placeholder id again."""
+
+from __future__ import annotations
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+KEY_BYTES = 32
+
+
+class Modality(IntEnum):
+    TEXT = 0
+    IMAGE = 1
+
+
+def digest(*fields: bytes | memoryview) -> bytes:
+    """SHA-256 of the fields, each behind its length so that no two lists run together."""
+    hasher = hashlib.sha256()
+    for field in fields:
+        hasher.update(len(field).to_bytes(8, "little"))
+        hasher.update(field)
+    return hasher.digest()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Media:
+    """One item, ready for its encoder."""
+
+    modality: Modality
+    key: bytes
+    data: np.ndarray  # the encoder's whole input
+    grid: tuple[int, ...]  # how the item is arranged, in the model's own terms
+    num_rows: int  # rows that the encoder gives
+    num_patches: int  # rows that the encoder works on, which is its cost
+
+    @classmethod
+    def of(
+        cls, root_key: bytes, modality: Modality, data: np.ndarray, grid: tuple[int, ...], num_rows: int, num_patches: int
+    ) -> Media:
+        """Takes `data` over. The key is of the encoder's actual input, so no option can be left out of it."""
+        data = np.ascontiguousarray(data)
+        description = repr((int(modality), data.shape, data.dtype.str, grid)).encode()
+        return cls(modality, digest(root_key, description, data.data.cast("B")), data, grid, num_rows, num_patches)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Positions `start` to `end` of a prompt, filled from an item's rows from `first_row` on."""
+
+    start: int
+    length: int
+    media: Media
+    first_row: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prompt:
+    root_key: bytes  # of the model and the cache salt; every other key descends from it
+    token_ids: np.ndarray  # int32
+    spans: tuple[Span, ...] = ()
+    positions: np.ndarray | None = None  # float32 [tokens, 3], where they aren't 0..n on every axis
+    position_delta: float = 0.0  # a generated token's position is its index plus this
+
+    def __post_init__(self) -> None:
+        end = 0
+        for span in self.spans:
+            in_item = 0 <= span.first_row < span.first_row + span.length <= span.media.num_rows
+            if not in_item or span.start < end or span.end > len(self):
+                raise ValueError(f"The span at {span.start} overlaps another, or leaves its prompt or its item.")
+            end = span.end
+        self.token_ids.flags.writeable = False
+        if self.positions is not None:
+            if self.positions.shape != (len(self), 3):
+                raise ValueError(f"A prompt of {len(self)} tokens can't have positions of shape {self.positions.shape}.")
+            self.positions.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def spans_between(self, start: int, end: int) -> Iterator[Span]:
+        """The spans, cut to positions `start` to `end`. Chunks, cache hits and preemption all reduce to this."""
+        for index in range(bisect_right(self.spans, start, key=lambda span: span.end), len(self.spans)):
+            span = self.spans[index]
+            first, last = max(span.start, start), min(span.end, end)
+            if first >= last:
+                return
+            yield Span(first, last - first, span.media, span.first_row + first - span.start)
+
+    def positions_between(self, start: int, end: int) -> np.ndarray:
+        """float32 [end - start, 3]. The range may run on into generated tokens."""
+        positions = np.empty((end - start, 3), np.float32)
+        positions[:] = np.arange(start, end)[:, None] + self.position_delta
+        if self.positions is not None:
+            own = self.positions[start:end]
+            positions[: len(own)] = own
+        return positions
+
+    def is_text(self) -> np.ndarray:
+        """For each position, whether its token id is what the model reads there."""
+        mask = np.ones(len(self), bool)
+        for span in self.spans:
+            mask[span.start : span.end] = False
+        return mask
+
+
+_ROW_IDENTITY = np.dtype([("token_or_row", np.int32), ("item", f"V{KEY_BYTES}"), ("shift", np.float32, 3)])
+
+
+def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int], page_size: int) -> None:
+    """Add the keys of the full pages of `token_ids`, the prompt and its output, that `keys` lacks.
+
+    A key covers the page before it and, for each row, its token or its (item, row), and its positions.
+    """
+    start, end = len(keys) * page_size, len(token_ids) // page_size * page_size
+    if start >= end:
+        return
+    rows = np.zeros(end - start, _ROW_IDENTITY)
+    rows["token_or_row"] = token_ids[start:end]
+    for span in prompt.spans_between(start, end):
+        covered = rows[span.start - start : span.end - start]
+        covered["token_or_row"] = np.arange(span.first_row, span.first_row + span.length)
+        covered["item"] = np.void(span.media.key)
+    if prompt.positions is not None:
+        rows["shift"] = prompt.positions_between(start, end) - np.arange(start, end)[:, None]
+    for page in rows.reshape(-1, page_size):
+        keys.append(hashlib.sha256((keys[-1] if keys else prompt.root_key) + page.tobytes()).digest())

@@ -1,0 +1,37 @@
+"""Pillow's resize, bit for bit, spread over several cores."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+from PIL import Image
+
+NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+NUM_BANDS = min(6, NUM_CORES // 2)
+MIN_BANDED_SIDE = 512
+
+_workers = ThreadPoolExecutor(NUM_CORES, thread_name_prefix="inlaid-resize")
+
+
+def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Image:
+    """Pillow resizes each row, rounds, then resizes each column, so bands of either are independent."""
+    width, height = size
+    is_strip = max(image.size) > 16 * min(image.size)  # for a tall one, Pillow may do the columns first
+    if image.size == size:
+        return image
+    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE or is_strip:
+        return image.resize(size, resample)
+    halfway, resized = Image.new(image.mode, (width, image.height), None), Image.new(image.mode, size, None)
+
+    def resize_rows(band: tuple[int, int]) -> None:
+        top, bottom = band
+        halfway.paste(image.crop((0, top, image.width, bottom)).resize((width, bottom - top), resample), (0, top))
+
+    def resize_columns(band: tuple[int, int]) -> None:
+        left, right = band
+        resized.paste(halfway.crop((left, 0, right, image.height)).resize((right - left, height), resample), (left, 0))
+
+    for work, length in ((resize_rows, image.height), (resize_columns, width)):
+        list(_workers.map(work, pairwise(np.linspace(0, length, NUM_BANDS + 1, dtype=int).tolist())))
+    return resized

@@ -1,0 +1,109 @@
+"""Builds a `Batch` from a step's chunks. Eager and graph runs read the same buffers, filled here."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inlaid.config import Capacity
+from inlaid.kernels import paged_attention
+from inlaid.kernels.backend import cdiv, stage
+from inlaid.kernels.tiles import ranks_within
+from inlaid.layers.batch import Batch
+from inlaid.models.base import Model
+from inlaid.runner.media_store import MediaStore
+from inlaid.step import Chunk
+
+ALIGNMENT = 4  # in 4-byte words; Triton compiles a kernel again for a pointer that isn't a multiple of 16 bytes
+WORDS_PER_ROW = 16  # more than a row needs, even one with a tile of its own
+
+
+class BatchBuilder:
+    """Owns the KV cache. A padding row is a one-token sequence on a spare page, so kernels need no flag for it."""
+
+    def __init__(self, model: Model, capacity: Capacity, store: MediaStore, last_tokens: Tensor) -> None:
+        self._model, self._store, self._last_tokens = model, store, last_tokens
+        self._page_size = capacity.page_size
+        self._spare_page = array("i", [capacity.num_pages]).tobytes()
+        num_slots = (capacity.num_pages + 1) * capacity.page_size
+        self._caches = [store.rows.new_empty((num_slots, *shape)) for shape in model.cache_shapes]
+        self._inputs = store.rows.new_empty((capacity.max_step_tokens, model.row_width))
+        max_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, capacity.page_size)
+        self._words = last_tokens.new_empty(WORDS_PER_ROW * (capacity.max_step_tokens + ALIGNMENT) + max_pages)
+
+    def build(self, chunks: Sequence[Chunk], num_padding: int = 0) -> Batch:
+        sequences = self._sequences(chunks, num_padding)
+        lengths = sequences.lengths
+        indices = np.repeat(sequences.starts, lengths) + ranks_within(lengths)
+        deltas = np.array([chunk.prompt.position_delta for chunk in chunks] + [0] * num_padding)
+        positions = np.repeat(indices + np.repeat(deltas, lengths), 3).reshape(-1, 3).astype(np.float32)
+        token_ids, modalities = np.zeros((2, len(indices)), np.int32)
+        media_places = np.full(len(indices), -1)
+        pending_rows, pending_sources = [], []
+
+        row = 0
+        for chunk in chunks:
+            next_row = row + chunk.end - chunk.start
+            if chunk.token_ids:
+                token_ids[row:next_row] = chunk.token_ids
+            else:
+                pending_rows.append(row)
+                pending_sources.append(chunk.row)
+            if chunk.prompt.spans and chunk.start < len(chunk.prompt):
+                positions[row:next_row] = chunk.prompt.positions_between(chunk.start, chunk.end)
+                for span in chunk.prompt.spans_between(chunk.start, chunk.end):
+                    covered = slice(row + span.start - chunk.start, row + span.end - chunk.start)
+                    modalities[covered] = span.media.modality
+                    # An item is absent only if it just failed to encode, and then this chunk is thrown away.
+                    if (places := self._store.places.get(span.media.key)) is not None:
+                        media_places[covered] = places[span.first_row : span.first_row + span.length]
+            row = next_row
+        media_rows = np.flatnonzero(media_places >= 0)
+
+        # What a graph reads comes first, so that its place depends only on the number of rows.
+        fields = self._upload({
+            "positions": positions.view(np.int32),
+            "modalities": modalities,
+            "slots": sequences.slots(np.repeat(sequences.page_offsets, lengths), indices),
+            **paged_attention.tile_arrays(sequences),
+            "token_ids": token_ids,
+            "pending": np.array([pending_rows, pending_sources]),
+            "media": np.stack((media_rows, media_places[media_rows])),
+        })  # fmt: skip
+        if pending_rows:
+            _copy_rows(fields["token_ids"], self._last_tokens, fields["pending"])
+        inputs = self._inputs[: len(indices)].copy_(self._model.embed(fields["token_ids"]))
+        if len(media_rows):
+            _copy_rows(inputs, self._store.rows, fields["media"])
+        plan = paged_attention.plan(sequences, fields, inputs.dtype)
+        return Batch(inputs, fields["positions"].view(torch.float32), fields["modalities"], fields["slots"], plan, self._caches)
+
+    def _sequences(self, chunks: Sequence[Chunk], num_padding: int) -> paged_attention.Sequences:
+        tables = [chunk.pages for chunk in chunks] + [self._spare_page] * num_padding
+        num_pages = np.array([len(table) for table in tables]) // 4
+        return paged_attention.Sequences(
+            starts=np.array([chunk.start for chunk in chunks] + [0] * num_padding),
+            lengths=np.array([chunk.end - chunk.start for chunk in chunks] + [1] * num_padding),
+            page_offsets=np.cumsum(num_pages) - num_pages,
+            pages=np.frombuffer(b"".join(tables), np.int32),
+            page_size=self._page_size,
+        )
+
+    def _upload(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        """Send the arrays as int32, in one copy."""
+        rooms = [cdiv(values.size, ALIGNMENT) * ALIGNMENT for values in arrays.values()]
+        words = np.zeros(sum(rooms), np.int32)
+        fields, start = {}, 0
+        for (name, values), room in zip(arrays.items(), rooms, strict=True):
+            words[start : start + values.size] = values.ravel()
+            fields[name] = self._words[start : start + values.size].view(values.shape)
+            start += room
+        self._words[:start].copy_(stage(words, self._words.device), non_blocking=True)
+        return fields
+
+
+def _copy_rows(target: Tensor, source: Tensor, pairs: Tensor) -> None:
+    """`pairs` is [(target row, source row), rows]."""
+    target.index_put_((pairs[0],), source.index_select(0, pairs[1]))

@@ -1,0 +1,38 @@
+"""Log-probabilities, computed on the device and read when their step has ended."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inlaid.step import Scores
+
+SLICE_ROWS = 64  # rows of the vocabulary's width that are worked on at once, which bounds the memory
+
+
+class PendingScores(NamedTuple):
+    """Host tensors that the device is still filling."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+    ranks: Tensor
+    counts: Sequence[int]
+
+    def read(self) -> list[Scores]:
+        token_ids, logprobs = self.token_ids.numpy(), self.logprobs.numpy()
+        return [
+            Scores(token_ids[row, : count + 1].tolist(), logprobs[row, : count + 1].tolist(), rank)
+            for row, (count, rank) in enumerate(zip(self.counts, self.ranks.tolist(), strict=True))
+        ]
+
+
+def score(logits: Tensor, token_ids: Tensor, counts: Sequence[int]) -> PendingScores:
+    """For each row, the scores of its token and of its `counts` likeliest."""
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    token_ids = token_ids.long()[:, None]
+    own = logprobs.gather(1, token_ids)
+    top, top_ids = logprobs.topk(max(counts))
+    results = torch.cat((token_ids, top_ids), 1), torch.cat((own, top), 1), (logprobs > own).sum(1) + 1
+    token_ids, logprobs, ranks = (result.to("cpu", non_blocking=True) for result in results)
+    return PendingScores(token_ids, logprobs, ranks, counts)

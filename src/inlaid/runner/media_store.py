@@ -1,0 +1,40 @@
+"""Runs the encoder and keeps its rows."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from inlaid.kernels.backend import to_device
+from inlaid.models.base import Model
+from inlaid.prompt import Media
+
+
+class MediaStore:
+    """One tensor, allocated at the start. An item's rows may lie anywhere in it, so it never fragments."""
+
+    def __init__(self, model: Model, num_rows: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.rows = torch.empty((num_rows, model.row_width), device=device, dtype=dtype)
+        self.places: dict[bytes, np.ndarray] = {}  # for each item, where its rows are
+        self._free = np.arange(num_rows)
+        self._model = model
+
+    def drop(self, keys: Iterable[bytes]) -> None:
+        self._free = np.concatenate([*(self.places.pop(key) for key in keys), self._free])
+
+    def encode(self, items: Sequence[Media]) -> dict[bytes, str]:
+        """Encode the items in one call. Returns, by key, why any failed; the others are unharmed."""
+        try:
+            self._encode(items)
+            return {}
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+        if len(items) == 1:
+            return {items[0].key: reason}
+        return {key: reason for item in items for key, reason in self.encode([item]).items()}
+
+    def _encode(self, items: Sequence[Media]) -> None:
+        num_rows = sum(item.num_rows for item in items)
+        self.rows.index_copy_(0, to_device(self._free[:num_rows], self.rows.device), self._model.encode(items))
+        for item in items:
+            self.places[item.key], self._free = self._free[: item.num_rows].copy(), self._free[item.num_rows :]

@@ -1,0 +1,107 @@
+"""Launches steps. Nothing here waits for the device until a step's results are asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inlaid.config import Capacity
+from inlaid.kernels.backend import to_device
+from inlaid.models.base import Model
+from inlaid.runner.batches import BatchBuilder
+from inlaid.runner.graphs import DecodeGraphs
+from inlaid.runner.logprobs import SLICE_ROWS, PendingScores, score
+from inlaid.runner.media_store import MediaStore
+from inlaid.runner.sampler import Sampler
+from inlaid.step import Chunk, ChunkResult, Step
+
+
+@dataclass
+class LaunchedStep:
+    chunks: Sequence[Chunk]
+    failed_media: dict[bytes, str]  # known at once: why each item that failed to encode did
+    token_ids: Tensor | None = None
+    scores: list[PendingScores] = field(default_factory=list)
+    prompt_scores: list[PendingScores] = field(default_factory=list)
+    ended: torch.cuda.Event | None = None
+
+    def results(self) -> list[ChunkResult]:
+        """Wait for the step, and say what it gave each chunk that gets anything."""
+        if self.ended is not None:
+            self.ended.synchronize()
+        token_ids = iter([] if self.token_ids is None else self.token_ids.tolist())
+        scores = (row for pending in self.scores for row in pending.read())
+        prompt_scores = (row for pending in self.prompt_scores for row in pending.read())
+        return [
+            ChunkResult(
+                chunk.request_id,
+                (next(token_ids),) if chunk.samples else (),
+                (next(scores),) if chunk.samples and chunk.sampling.logprobs is not None else (),
+                list(islice(prompt_scores, len(chunk.scored))) if chunk.scored else (),
+            )
+            for chunk in self.chunks
+            if chunk.samples or chunk.scored
+        ]
+
+
+class Runner:
+    def __init__(self, model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.device = model, device
+        self.store = MediaStore(model, capacity.num_media_rows, device, dtype)
+        self.sampler = Sampler(capacity.max_num_seqs, model.vocab_size, device)
+        self.builder = BatchBuilder(model, capacity, self.store, self.sampler.last_tokens)
+        self.graphs: DecodeGraphs | None = None
+
+    def launch(self, step: Step) -> LaunchedStep:
+        if step.drop:
+            self.store.drop(step.drop)
+        launched = LaunchedStep(step.chunks, self.store.encode(step.encode) if step.encode else {})
+        for admission in step.admitted:
+            self.sampler.admit(admission)
+        if self.graphs is not None and self.graphs.covers(step.chunks):
+            hidden = self.graphs.run(step.chunks)
+        else:
+            hidden = self.model.forward(self.builder.build(step.chunks))
+
+        sampling_chunks, last_rows, row = [], [], 0
+        for chunk in step.chunks:
+            if chunk.scored:
+                launched.prompt_scores += self._score_prompt(chunk, hidden[row:])
+            row += chunk.end - chunk.start
+            if chunk.samples:
+                sampling_chunks.append(chunk)
+                last_rows.append(row - 1)
+        if sampling_chunks:
+            last_hidden = hidden[:row] if len(last_rows) == row else hidden[self._send(last_rows)]
+            logits = self.model.logits(last_hidden)
+            token_ids = self.sampler.sample(logits, sampling_chunks)
+            launched.token_ids = token_ids.to("cpu", non_blocking=True)
+            launched.scores = self._score_samples(sampling_chunks, logits, token_ids)
+        if self.device.type == "cuda":
+            launched.ended = torch.cuda.current_stream().record_event()
+        return launched
+
+    def _score_samples(self, chunks: Sequence[Chunk], logits: Tensor, token_ids: Tensor) -> list[PendingScores]:
+        wanted = [(row, count) for row, chunk in enumerate(chunks) if (count := chunk.sampling.logprobs) is not None]
+        scores = []
+        for first in range(0, len(wanted), SLICE_ROWS):
+            rows, counts = zip(*wanted[first : first + SLICE_ROWS], strict=True)
+            device_rows = self._send(rows)
+            scores.append(score(logits[device_rows], token_ids[device_rows], counts))
+        return scores
+
+    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[PendingScores]:
+        """`hidden` begins at the chunk's first row."""
+        scores = []
+        for first in chunk.scored[::SLICE_ROWS]:
+            last = min(first + SLICE_ROWS, chunk.scored.stop)
+            logits = self.model.logits(hidden[first - chunk.start : last - chunk.start])
+            next_ids = self._send(chunk.prompt.token_ids[first + 1 : last + 1])
+            scores.append(score(logits, next_ids, [chunk.sampling.prompt_logprobs or 0] * (last - first)))
+        return scores
+
+    def _send(self, integers: Sequence[int] | np.ndarray) -> Tensor:
+        return to_device(np.array(integers, np.int64), self.device)

@@ -1,0 +1,133 @@
+"""Sizes the pools from free memory, and makes a runner that is ready for its first request."""
+
+import logging
+import math
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import torch
+
+from inlaid.config import Capacity, EngineConfig
+from inlaid.kernels.backend import cdiv, uses_triton
+from inlaid.models.base import Model, Processor
+from inlaid.prompt import Media, Prompt
+from inlaid.runner.graphs import DecodeGraphs
+from inlaid.runner.runner import Runner
+from inlaid.sampling_params import Sampling
+from inlaid.step import Admission, Chunk, Step
+
+logger = logging.getLogger("inlaid")
+
+GIB = 2**30
+CPU_CACHE_SHARE, CPU_CACHE_LIMIT = 0.25, 4 * GIB
+GPU_HEADROOM = GIB // 2  # for the graphs, and for blocks that the allocator can't reuse
+
+
+def gpu_budget(device: torch.device, utilization: float) -> int:
+    """The most that torch may have reserved once the engine is running. Ask before loading the weights."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    reserved = torch.cuda.memory_reserved(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return int(min(reserved + utilization * allowed, reserved + free - GPU_HEADROOM, allowed))
+
+
+def start_runner(
+    model: Model, processor: Processor, config: EngineConfig, device: torch.device, dtype: torch.dtype, budget: int
+) -> tuple[Runner, Capacity]:
+    capacity = _capacity_without_pages(model, processor, config, device)
+    largest = processor.images.blank(capacity.max_item_patches) if processor.images else None
+    if device.type == "cuda":
+        free_bytes = budget - _measure_peak(model, capacity, device, dtype, largest) - GPU_HEADROOM
+    else:
+        free_bytes = int(min(psutil.virtual_memory().available * CPU_CACHE_SHARE, CPU_CACHE_LIMIT))
+    token_bytes = sum(math.prod(shape) for shape in model.cache_shapes) * dtype.itemsize
+    capacity = _with_pages(capacity, config, free_bytes // token_bytes, device)
+
+    runner = Runner(model, capacity, device, dtype)
+    if device.type == "cuda":
+        if not config.enforce_eager and uses_triton(device):
+            runner.graphs = DecodeGraphs(model, runner.builder, min(capacity.max_num_seqs, capacity.max_step_tokens))
+        _rehearse(runner, capacity, largest)  # leaves the allocator holding its largest blocks, and proves the fit
+    return runner, capacity
+
+
+def _capacity_without_pages(model: Model, processor: Processor, config: EngineConfig, device: torch.device) -> Capacity:
+    if (config.max_model_len or 0) > model.max_positions:
+        raise ValueError(f"max_model_len is {config.max_model_len}, but the model has {model.max_positions} positions.")
+    max_item_patches = config.max_encoder_patches
+    if images := processor.images:
+        options = images.resolve_options([config.mm_processor_kwargs or {}])
+        max_item_patches = max(max_item_patches, images.max_patches(options))
+    return Capacity(
+        max_model_len=config.max_model_len or model.max_positions,
+        max_num_seqs=config.max_num_seqs,
+        max_step_tokens=config.max_num_batched_tokens or (8192 if device.type == "cuda" else 2048),
+        max_step_patches=config.max_encoder_patches,
+        max_item_patches=max_item_patches,
+        num_media_rows=config.encoder_cache_tokens if images else 0,
+        num_pages=0,
+        page_size=config.block_size,
+    )
+
+
+def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int, device: torch.device) -> Capacity:
+    page_size = capacity.page_size
+    if config.kv_cache_tokens is None:
+        num_useful_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, page_size)
+        num_pages = min(num_free_tokens // page_size, max(num_useful_pages, 4096))
+    else:
+        num_pages = cdiv(config.kv_cache_tokens, page_size)
+    num_tokens = num_pages * page_size
+    if num_pages < 1 or (device.type == "cuda" and num_tokens > num_free_tokens):
+        raise ValueError(
+            f"After the weights and a step's activations, memory has room for {max(num_free_tokens, 0)} tokens of KV "
+            "cache, which is too few. Raise gpu_memory_utilization, or lower kv_cache_tokens, max_num_batched_tokens, "
+            "max_num_seqs or the largest image (mm_processor_kwargs)."
+        )
+    if num_tokens < capacity.max_model_len:
+        if config.max_model_len is not None:
+            raise ValueError(
+                f"max_model_len is {config.max_model_len}, but the KV cache holds {num_tokens} tokens. "
+                "Lower it, or raise kv_cache_tokens or gpu_memory_utilization."
+            )
+        logger.warning("max_model_len is %d, all that the KV cache holds; the model allows %d.", num_tokens, capacity.max_model_len)
+    return replace(capacity, num_pages=num_pages, max_model_len=min(capacity.max_model_len, num_tokens))
+
+
+def _measure_peak(model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype, largest: Media | None) -> int:
+    """The bytes reserved in the heaviest step, with everything allocated but the KV cache."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        _rehearse(Runner(model, capacity, device, dtype), capacity, largest)
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            "The GPU has no room for the largest step. Lower max_num_batched_tokens, max_num_seqs, "
+            "max_encoder_patches or the largest image (mm_processor_kwargs)."
+        ) from error
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    return peak
+
+
+def _rehearse(runner: Runner, capacity: Capacity, largest: Media | None) -> None:
+    """Run the heaviest work that admission allows, on the spare page. This also compiles every kernel."""
+    if largest is not None:
+        runner.model.encode([largest])
+    costly = Sampling(max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, logit_bias=((0, 1),), logprobs=1)
+    num_sequences = min(capacity.max_num_seqs, capacity.max_step_tokens)
+    lengths, num_spare = [], capacity.max_step_tokens - num_sequences
+    for _ in range(num_sequences):
+        lengths.append(min(1 + num_spare, capacity.max_model_len))
+        num_spare -= lengths[-1] - 1
+    for sampling, step_lengths in ((costly, lengths), (Sampling(max_tokens=1), [1])):
+        chunks, admitted = [], []
+        for row, length in enumerate(step_lengths):
+            prompt = Prompt(b"", np.zeros(length, np.int32))
+            pages = np.full(cdiv(length, capacity.page_size), capacity.num_pages, np.int32).tobytes()
+            chunks.append(Chunk(row, row, prompt, sampling, 0, length, [0] * length, pages, True, range(0)))
+            admitted.append(Admission(row, prompt, sampling, []))
+        runner.launch(Step(chunks, admitted))
+    torch.cuda.synchronize()

@@ -1,0 +1,108 @@
+"""How to generate: the caller's `SamplingParams`, and the `Sampling` that they resolve to for one model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from inlaid.errors import InvalidRequest, brief, check_boolean, check_integer, check_mapping, check_number
+
+GREEDY_BELOW = 1e-5  # some checkpoints spell "greedy" as a tiny temperature
+
+_INTEGER_RANGES: dict[str, tuple[int, int | None]] = {
+    "max_tokens": (1, None),
+    "min_tokens": (0, None),
+    "top_k": (-1, None),
+    "seed": (-(2**63), 2**64 - 1),
+    "n": (1, 4096),
+    "logprobs": (0, None),
+    "prompt_logprobs": (0, None),
+}
+_NUMBER_RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate. A field left as None comes from the model's `generation_config.json`, or is off."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    n: int = 1
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            if name in _INTEGER_RANGES:
+                setattr(self, name, check_integer(name, value, *_INTEGER_RANGES[name]))
+            elif name in _NUMBER_RANGES:
+                setattr(self, name, check_number(name, value, *_NUMBER_RANGES[name]))
+            elif isinstance(field.default, bool):
+                check_boolean(name, value)
+        if self.stop is not None:
+            self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
+            if not all(isinstance(text, str) and text for text in self.stop):
+                raise InvalidRequest(f"stop must hold strings that aren't empty, not {brief(self.stop)}.")
+        if self.stop_token_ids is not None:
+            token_ids = _as_list("stop_token_ids", self.stop_token_ids)
+            self.stop_token_ids = [check_integer("Each of stop_token_ids", token, 0) for token in token_ids]
+        if self.logit_bias is not None:
+            self.logit_bias = {
+                _bias_token(token): check_number("Each value of logit_bias", bias, -100, 100)
+                for token, bias in check_mapping("logit_bias", self.logit_bias).items()
+            }
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, list | tuple | set | frozenset | range):
+        raise InvalidRequest(f"{name} must be a list, not {type(values).__name__}.")
+    return list(values)
+
+
+def _bias_token(token: Any) -> int:
+    from_json = isinstance(token, str) and token.isdecimal() and len(token) < 20
+    return check_integer("Each key of logit_bias", int(token) if from_json else token, 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """`SamplingParams` with nothing left open. Internal. The defaults are plain greedy decoding."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    end_token_ids: frozenset[int] = frozenset()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True

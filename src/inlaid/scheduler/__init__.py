@@ -1,0 +1,1 @@
+"""What runs in each step, decided with no tensors. Internal."""

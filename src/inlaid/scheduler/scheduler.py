@@ -1,0 +1,174 @@
+"""Continuous batching under one token budget. There are no phases: a sequence only has tokens left to compute."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+
+from inlaid.config import Capacity
+from inlaid.prompt import extend_page_keys
+from inlaid.request import Request
+from inlaid.scheduler.media_cache import MediaCache
+from inlaid.scheduler.pages import PagePool
+from inlaid.step import Admission, Chunk, Step
+
+
+class Scheduler:
+    """First come, first served. Steps run in order on one stream, so what one frees the next may reuse."""
+
+    def __init__(self, capacity: Capacity, *, reuse_prefixes: bool) -> None:
+        self.capacity = capacity
+        self.pages = PagePool(capacity.num_pages)
+        self.media = MediaCache(capacity.num_media_rows, capacity.max_step_patches)
+        self.waiting: OrderedDict[int, Request] = OrderedDict()
+        self.running: dict[int, Request] = {}  # oldest first
+        self.num_preemptions = 0
+        self._reuse_prefixes = reuse_prefixes
+        self._free_rows = list(reversed(range(capacity.max_num_seqs)))
+
+    def add(self, request: Request) -> None:
+        self.waiting[request.id] = request
+
+    def find(self, request_id: int) -> Request | None:
+        return self.running.get(request_id) or self.waiting.get(request_id)
+
+    def schedule(self) -> Step:
+        """Plan a step as if every launched one had ended."""
+        budget = self.capacity.max_step_tokens
+        chunks: list[Chunk] = []
+        admitted: list[Admission] = []
+        self.media.begin_step()
+        num_preemptions = self.num_preemptions
+        running = iter(list(self.running.values()))
+        while budget:
+            request = next(running, None)
+            if request is None:
+                if self.num_preemptions > num_preemptions or (request := self._admit_next(admitted)) is None:
+                    break
+            elif request.num_output_tokens + request.num_pending >= request.sampling.max_tokens:
+                continue  # its last token is on the way
+            elif not self._find_room(request):
+                break
+            end = self._reach(request, budget)
+            if end > request.num_computed:
+                budget -= end - request.num_computed
+                chunks.append(self._advance(request, end))
+            if request.num_computed < len(request.token_ids):
+                break  # nothing overtakes it, so only the youngest sequence is ever part-way through its prompt
+        step = Step(chunks, admitted, self.media.encode, self.media.drop)
+        self.media.begin_step()  # let go of the pixels
+        return step
+
+    def append(self, request: Request, token_id: int) -> None:
+        """Record a token that a launched step sampled."""
+        request.token_ids.append(token_id)
+        request.num_pending -= 1
+
+    def remove(self, request: Request) -> None:
+        if self.waiting.pop(request.id, None) is None:
+            self._release(request)
+
+    def preempt(self, request: Request) -> None:
+        self._release(request)
+        self.waiting[request.id] = request
+        self.waiting.move_to_end(request.id, last=False)
+        self.num_preemptions += 1
+
+    def retract(self, step: Step, failed_keys: Collection[bytes]) -> list[Request]:
+        """After items of `step` failed to encode: withdraw the pages computed without them, and name who is hit.
+
+        That includes a sequence that found such a page earlier in the same step, which therefore has the item too.
+        """
+        for key in failed_keys:
+            self.media.forget(key)
+        page_size = self.capacity.page_size
+        spoiled: set[int] = set()
+        victims = []
+        for chunk in step.chunks:
+            request = self.running[chunk.request_id]
+            spans = chunk.prompt.spans_between(chunk.start, chunk.end)
+            bad_pages = [span.start // page_size for span in spans if span.media.key in failed_keys]
+            bad_pages += [index for index, page in enumerate(request.pages) if page in spoiled]
+            if bad_pages:
+                request.num_computed = min(bad_pages) * page_size
+                spoiled.update(request.pages[min(bad_pages) :])
+                victims.append(request)
+        for page in spoiled:
+            self.pages.forget(page)
+        return victims
+
+    def _admit_next(self, admitted: list[Admission]) -> Request | None:
+        request = next(iter(self.waiting.values()), None)
+        if request is None or request.num_pending or not self._free_rows:
+            return None
+        page_size = self.capacity.page_size
+        cached = self._find_cached(request)
+        num_new_pages = -(-request.num_tokens // page_size) - len(cached)
+        # Leave a page for each running sequence, or this one would soon be preempted.
+        if num_new_pages + self.pages.count_unheld(cached) + len(self.running) > self.pages.num_free:
+            return None
+        self.pages.hold(cached)
+        request.pages.extend(cached)
+        request.pages.extend(self.pages.allocate() for _ in range(num_new_pages))
+        request.num_keyed_pages = len(cached)
+        request.num_computed = len(cached) * page_size
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = request.num_computed
+        request.row = self._free_rows.pop()
+        self.running[request.id] = self.waiting.pop(request.id)
+        output_ids: Sequence[int] = request.token_ids[request.num_prompt_tokens :]
+        admitted.append(Admission(request.row, request.prompt, request.sampling, output_ids))
+        return request
+
+    def _find_cached(self, request: Request) -> list[int]:
+        if not self._reuse_prefixes or request.num_scored < request.num_prompt_tokens - 1:
+            return []
+        # The last token always runs, for its logits.
+        return self.pages.find(request.page_keys[: (request.num_tokens - 1) // self.capacity.page_size])
+
+    def _find_room(self, request: Request) -> bool:
+        """Give a running sequence a slot for its newest token, preempting the youngest, perhaps itself."""
+        while request.row is not None and len(request.pages) * self.capacity.page_size < request.num_tokens:
+            if self.pages.num_free:
+                request.pages.append(self.pages.allocate())
+            else:
+                self.preempt(next(reversed(self.running.values())))
+        return request.row is not None
+
+    def _reach(self, request: Request, budget: int) -> int:
+        """How far the request gets in this step: as far as the budget, or to an item that must wait."""
+        end = min(request.num_tokens, request.num_computed + budget)
+        if request.num_computed < request.num_prompt_tokens:
+            for span in request.prompt.spans_between(request.num_computed, end):
+                if not self.media.provide(span.media):
+                    return span.start
+        return end
+
+    def _advance(self, request: Request, end: int) -> Chunk:
+        assert request.row is not None
+        start, samples = request.num_computed, end == request.num_tokens
+        scored = range(request.num_scored, min(end, request.num_prompt_tokens - 1))
+        request.num_scored += len(scored)
+        request.num_computed = end
+        request.num_pending += samples
+        self._publish_pages(request)
+        token_ids, pages = request.token_ids[start:end], request.pages.tobytes()
+        return Chunk(request.id, request.row, request.prompt, request.sampling, start, end, token_ids, pages, samples, scored)
+
+    def _publish_pages(self, request: Request) -> None:
+        """Key the full pages whose tokens are known.
+
+        A later chunk of the same step may use them, because each layer writes all its rows before any attends.
+        """
+        num_pages = min(request.num_computed, len(request.token_ids)) // self.capacity.page_size
+        if self._reuse_prefixes and num_pages > request.num_keyed_pages:
+            extend_page_keys(request.page_keys, request.prompt, request.token_ids, self.capacity.page_size)
+            for index in range(request.num_keyed_pages, num_pages):
+                self.pages.publish(request.pages[index], request.page_keys[index])
+            request.num_keyed_pages = num_pages
+
+    def _release(self, request: Request) -> None:
+        assert request.row is not None
+        self._publish_pages(request)
+        self.pages.release(request.pages)
+        self._free_rows.append(request.row)
+        del self.running[request.id], request.pages[:]
+        request.row, request.num_computed = None, 0

@@ -1,0 +1,66 @@
+"""Plain data: what the scheduler tells the runner, what comes back, and what the engine passes on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inlaid.prompt import Media, Prompt
+from inlaid.sampling_params import Sampling
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `end` of one sequence."""
+
+    request_id: int
+    row: int
+    prompt: Prompt
+    sampling: Sampling
+    start: int
+    end: int
+    token_ids: Sequence[int]  # empty when the chunk's one token is the last that `row` sampled, still on the device
+    pages: bytes  # int32
+    samples: bool  # whether it reaches the end of its sequence
+    scored: range  # positions whose next prompt token wants a log-probability
+
+
+class Admission(NamedTuple):
+    """A sequence that takes over a row of the sampler's state, for the first time or after a preemption."""
+
+    row: int
+    prompt: Prompt
+    sampling: Sampling
+    output_ids: Sequence[int]
+
+
+class Step(NamedTuple):
+    chunks: Sequence[Chunk]
+    admitted: Sequence[Admission] = ()
+    encode: Sequence[Media] = ()
+    drop: Sequence[bytes] = ()  # keys of encoded items to forget, before encoding
+
+
+class Scores(NamedTuple):
+    """Log-probabilities at one position: of the token that stands there, then of the likeliest, in order."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    rank: int  # of the first
+
+
+class ChunkResult(NamedTuple):
+    request_id: int
+    token_ids: Sequence[int]
+    scores: Sequence[Scores]  # one for each token, if asked for
+    prompt_scores: Sequence[Scores]  # one for each of the chunk's `scored`
+
+
+class Update(NamedTuple):
+    """What is new for one request. Its last update has a `finish_reason`."""
+
+    request_id: int
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    scores: Sequence[Scores] = ()
+    prompt_scores: Sequence[Scores] = ()
+    num_cached_tokens: int = 0
+    finish_reason: str | None = None
+    error: str | None = None  # with the reason "error"
