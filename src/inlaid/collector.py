@@ -20,7 +20,11 @@ class Collector:
         self._name, self._spell = name, spell
         self._answers = {
             request.id: CompletionOutput(
-                index=index, text="", token_ids=[], finish_reason=None, logprobs=None if sampling.logprobs is None else []
+                index=index,
+                text="",
+                token_ids=[],
+                finish_reason=None,
+                logprobs=None if sampling.logprobs is None else [],
             )
             for index, request in enumerate(requests)
         }

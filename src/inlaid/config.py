@@ -49,7 +49,9 @@ class EngineConfig:
             raise ValueError(f"load_format must be 'auto' or 'dummy', not {self.load_format!r}.")
         for name in ("quantization", "kv_cache_dtype", "deterministic", "tensor_parallel_size"):
             if getattr(self, name) != getattr(EngineConfig, name):
-                raise ValueError(f"{name}={getattr(self, name)!r} isn't supported; only {getattr(EngineConfig, name)!r} is.")
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} isn't supported; only {getattr(EngineConfig, name)!r} is."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

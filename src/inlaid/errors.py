@@ -49,5 +49,7 @@ def check_mapping(name: str, value: Any, keys: Collection[str] | None = None) ->
         raise InvalidRequest(f"{name} must be a dict, not {type(value).__name__}.")
     for key in value:
         if keys is not None and key not in keys:
-            raise InvalidRequest(f"{name} has the unsupported key {brief(key)}. Supported: {', '.join(keys) or 'none'}.")
+            raise InvalidRequest(
+                f"{name} has the unsupported key {brief(key)}. Supported: {', '.join(keys) or 'none'}."
+            )
     return value

@@ -69,7 +69,9 @@ class LLM(Frontend):
         with progress, closing(self._outcomes(list(zip(builders, each_params, strict=True)))) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, Exception) and not return_exceptions:
-                    raise outcome if len(builders) == 1 else type(outcome)(f"Prompt {index}: {outcome}") from outcome.__cause__
+                    raise (
+                        outcome if len(builders) == 1 else type(outcome)(f"Prompt {index}: {outcome}")
+                    ) from outcome.__cause__
                 outputs[index] = outcome
                 progress.update()
         return outputs

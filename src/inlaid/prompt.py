@@ -40,7 +40,13 @@ class Media:
 
     @classmethod
     def of(
-        cls, root_key: bytes, modality: Modality, data: np.ndarray, grid: tuple[int, ...], num_rows: int, num_patches: int
+        cls,
+        root_key: bytes,
+        modality: Modality,
+        data: np.ndarray,
+        grid: tuple[int, ...],
+        num_rows: int,
+        num_patches: int,
     ) -> Media:
         """Takes `data` over. The key is of the encoder's actual input, so no option can be left out of it."""
         data = np.ascontiguousarray(data)
@@ -80,7 +86,9 @@ class Prompt:
         self.token_ids.flags.writeable = False
         if self.positions is not None:
             if self.positions.shape != (len(self), 3):
-                raise ValueError(f"A prompt of {len(self)} tokens can't have positions of shape {self.positions.shape}.")
+                raise ValueError(
+                    f"A prompt of {len(self)} tokens can't have positions of shape {self.positions.shape}."
+                )
             self.positions.flags.writeable = False
 
     def __len__(self) -> int:

@@ -42,7 +42,9 @@ def open_image(source: Any) -> Image.Image:
         elif isinstance(source, np.ndarray | torch.Tensor):
             image = _from_array(source)
         else:
-            raise InvalidRequest(f"it must be a path, a URL, bytes, a PIL image or an array, not {type(source).__name__}")
+            raise InvalidRequest(
+                f"it must be a path, a URL, bytes, a PIL image or an array, not {type(source).__name__}"
+            )
     except InvalidRequest:
         raise
     except UnidentifiedImageError as error:

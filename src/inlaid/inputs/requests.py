@@ -31,7 +31,9 @@ class RequestFactory:
         eos = generation_config.get("eos_token_id")
         self._eos_ids = {token for token in (eos if isinstance(eos, list) else [eos]) if token in range(vocab_size)}
 
-    def make(self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], spare_seed: int) -> list[Request]:
+    def make(
+        self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], spare_seed: int
+    ) -> list[Request]:
         """One request for each of the `n` answers. They share the prompt's pages through the prefix cache."""
         sampling = self._resolve(params, len(prompt))
         seed = spare_seed if params.seed is None else params.seed

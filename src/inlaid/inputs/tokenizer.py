@@ -42,7 +42,9 @@ class PromptTokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InvalidRequest(f"The prompt isn't valid Unicode: it has the lone surrogate {text[error.start]!a}.") from error
+            raise InvalidRequest(
+                f"The prompt isn't valid Unicode: it has the lone surrogate {text[error.start]!a}."
+            ) from error
         if self._mark not in text:
             return _encode(self._tokenizer, text, add_special_tokens)
         tokenizer, real_ids = self._aliased

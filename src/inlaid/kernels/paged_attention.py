@@ -101,7 +101,9 @@ def paged_attention(qkv: Tensor, cache: Tensor, plan: PagedPlan) -> Tensor:
     for rows, slots, mask in plan:
         num_sequences, _, num_queries, num_keys = mask.shape
         queries = qkv.index_select(0, rows).view(num_sequences, num_queries, -1, head_size).narrow(2, 0, num_q_heads)
-        keys, values = cache.index_select(0, slots).view(num_sequences, num_keys, -1, head_size).transpose(1, 2).chunk(2, 1)
+        keys, values = (
+            cache.index_select(0, slots).view(num_sequences, num_keys, -1, head_size).transpose(1, 2).chunk(2, 1)
+        )
         attended = F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask, enable_gqa=True)
         out.index_copy_(0, rows, attended.transpose(1, 2).reshape(len(rows), -1))
     return out
@@ -111,7 +113,15 @@ def _launch(qkv: Tensor, cache: Tensor, out: Tensor, plan: Tiles) -> None:
     head_size, num_kv_heads = qkv.shape[2], cache.shape[1] // 2
     num_q_heads = qkv.shape[1] - 2 * num_kv_heads
     block_size = max(16, next_power_of_2(head_size))
-    shape = (base2_scale(head_size), num_q_heads, num_kv_heads, head_size, plan.page_size, block_size, keys_per_block(qkv))
+    shape = (
+        base2_scale(head_size),
+        num_q_heads,
+        num_kv_heads,
+        head_size,
+        plan.page_size,
+        block_size,
+        keys_per_block(qkv),
+    )
     if num_tiles := plan.prefill.shape[0]:
         paged_attention_kernel[(num_tiles * num_q_heads,)](
             qkv, cache, out, None, plan.prefill, plan.pages, *shape, 1, QUERY_TILE, num_stages=2

@@ -36,7 +36,9 @@ def adjust_logits(logits: Tensor, rows: Tensor, settings: Tensor, history: Tenso
     if has_history.any():
         marks = torch.where(has_history > 0, history[rows], 0)
         count = marks // GENERATED_ONCE
-        scores = torch.where(marks >= IN_PROMPT, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+        scores = torch.where(
+            marks >= IN_PROMPT, torch.where(scores > 0, scores / repetition, scores * repetition), scores
+        )
         scores -= frequency * count + presence * (count > 0)
         scores.masked_fill_((marks & ENDS_OUTPUT > 0) & (hold_end > 0), -torch.inf)
     return scores / temperature
@@ -62,14 +64,14 @@ def adjust_logits_kernel(
     inside = tokens < VOCAB
     own = settings + sample * NUM_SETTINGS
     temperature, repetition, presence, frequency = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
-    hold_end, has_history, has_bias = tl.load(own + 4) > 0, tl.load(own + 5) > 0, tl.load(own + 6) > 0
+    hold_end, has_history, has_bias = tl.load(own + 4), tl.load(own + 5), tl.load(own + 6)
     cells = tl.load(rows + sample).to(tl.int64) * VOCAB + tokens
 
     x = tl.load(logits + sample * VOCAB + tokens, inside, 0.0).to(tl.float32)
-    x += tl.load(bias + cells, inside & has_bias, 0.0)
-    marks = tl.load(history + cells, inside & has_history, 0)
+    x += tl.load(bias + cells, tl.where(inside, has_bias, 0.0) > 0, 0.0)
+    marks = tl.load(history + cells, tl.where(inside, has_history, 0.0) > 0, 0)
     count = marks // GENERATED_ONCE
     x = tl.where(marks >= IN_PROMPT, tl.where(x > 0, x / repetition, x * repetition), x)
     x -= frequency * count + tl.where(count > 0, presence, 0.0)
-    x = tl.where(((marks & ENDS_OUTPUT) > 0) & hold_end, float("-inf"), x)
+    x = tl.where((marks & ENDS_OUTPUT) * hold_end > 0, float("-inf"), x)
     tl.store(scores + sample * VOCAB + tokens, x / temperature, inside)

@@ -37,7 +37,9 @@ class DecoderLayer:
         )
         self.mlp_norm = Norm(weights / "post_attention_layernorm", width, eps)
         mlp_bias = getattr(config, "mlp_bias", False)
-        self.mlp = GatedMLP(weights / "mlp", width, config.intermediate_size, config.hidden_act, bias=mlp_bias, few_rows=True)
+        self.mlp = GatedMLP(
+            weights / "mlp", width, config.intermediate_size, config.hidden_act, bias=mlp_bias, few_rows=True
+        )
 
 
 class Decoder(Model):

@@ -44,7 +44,9 @@ class SmolVLMImages(ImageProcessor):
         longest_edge = settings.get("size", {}).get("longest_edge", 4 * self.tile_size)
         self.defaults = TileOptions(settings.get("do_image_splitting", True), longest_edge)
         if (stated := settings.get("max_image_size", {}).get("longest_edge", self.tile_size)) != self.tile_size:
-            raise ValueError(f"{checkpoint.name} cuts tiles of {stated} pixels for a tower that takes {self.tile_size}.")
+            raise ValueError(
+                f"{checkpoint.name} cuts tiles of {stated} pixels for a tower that takes {self.tile_size}."
+            )
 
     def resolve_options(self, layers: Sequence[Mapping[str, Any]]) -> TileOptions:
         split, longest_edge = self.defaults
@@ -129,7 +131,9 @@ class SmolVLM(Decoder):
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         config = checkpoint.config
         if config.text_config.model_type != "llama":
-            raise ValueError(f"{checkpoint.name} has a {config.text_config.model_type} decoder; only llama is supported.")
+            raise ValueError(
+                f"{checkpoint.name} has a {config.text_config.model_type} decoder; only llama is supported."
+            )
         super().__init__(checkpoint, weights)
         self.device, self.shuffle = weights.device, config.scale_factor
         scaler = PixelScaler(checkpoint.image_settings, [0.5] * 3, [0.5] * 3, weights)

@@ -78,7 +78,9 @@ class BatchBuilder:
         if len(media_rows):
             _copy_rows(inputs, self._store.rows, fields["media"])
         plan = paged_attention.plan(sequences, fields, inputs.dtype)
-        return Batch(inputs, fields["positions"].view(torch.float32), fields["modalities"], fields["slots"], plan, self._caches)
+        return Batch(
+            inputs, fields["positions"].view(torch.float32), fields["modalities"], fields["slots"], plan, self._caches
+        )
 
     def _sequences(self, chunks: Sequence[Chunk], num_padding: int) -> paged_attention.Sequences:
         tables = [chunk.pages for chunk in chunks] + [self._spare_page] * num_padding

@@ -92,11 +92,15 @@ def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int, 
                 f"max_model_len is {config.max_model_len}, but the KV cache holds {num_tokens} tokens. "
                 "Lower it, or raise kv_cache_tokens or gpu_memory_utilization."
             )
-        logger.warning("max_model_len is %d, all that the KV cache holds; the model allows %d.", num_tokens, capacity.max_model_len)
+        logger.warning(
+            "max_model_len is %d, all that the KV cache holds; the model allows %d.", num_tokens, capacity.max_model_len
+        )
     return replace(capacity, num_pages=num_pages, max_model_len=min(capacity.max_model_len, num_tokens))
 
 
-def _measure_peak(model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype, largest: Media | None) -> int:
+def _measure_peak(
+    model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype, largest: Media | None
+) -> int:
     """The bytes reserved in the heaviest step, with everything allocated but the KV cache."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)

@@ -151,7 +151,9 @@ class Scheduler:
         request.num_pending += samples
         self._publish_pages(request)
         token_ids, pages = request.token_ids[start:end], request.pages.tobytes()
-        return Chunk(request.id, request.row, request.prompt, request.sampling, start, end, token_ids, pages, samples, scored)
+        return Chunk(
+            request.id, request.row, request.prompt, request.sampling, start, end, token_ids, pages, samples, scored
+        )
 
     def _publish_pages(self, request: Request) -> None:
         """Key the full pages whose tokens are known.

@@ -10,7 +10,9 @@ from inlaid.layers.weights import Weights
 class PixelScaler:
     """Normalises uint8 pixels on the device, so that the host stores, hashes and sends a quarter of the bytes."""
 
-    def __init__(self, settings: Mapping[str, Any], mean: Sequence[float], std: Sequence[float], weights: Weights) -> None:
+    def __init__(
+        self, settings: Mapping[str, Any], mean: Sequence[float], std: Sequence[float], weights: Weights
+    ) -> None:
         """`mean` and `std` are the family's, for a checkpoint whose `settings` have none."""
         mean64, std64 = (
             torch.tensor(values, dtype=torch.float64).reshape(-1, 1)

@@ -54,7 +54,11 @@ class VisionBlock:
 class Qwen25Vision:
     def __init__(self, config: Any, weights: Weights, scaler: PixelScaler) -> None:
         width, self.num_heads = config.hidden_size, config.num_heads
-        self.patch_size, self.merge, self.num_frames = config.patch_size, config.spatial_merge_size, config.temporal_patch_size
+        self.patch_size, self.merge, self.num_frames = (
+            config.patch_size,
+            config.spatial_merge_size,
+            config.temporal_patch_size,
+        )
         self.window_side = config.window_size // self.merge // self.patch_size  # in cells
         self.full_blocks = set(config.fullatt_block_indexes)
         self.scaler, self.device = scaler, weights.device
@@ -72,10 +76,15 @@ class Qwen25Vision:
     def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
         """uint8 [height, width, 3] each, to a row for each cell, image by image in row-major order."""
         cell_size = self.merge * self.patch_size
-        layouts = [_windows(len(image) // cell_size, image.shape[1] // cell_size, self.merge, self.window_side) for image in images]
+        layouts = [
+            _windows(len(image) // cell_size, image.shape[1] // cell_size, self.merge, self.window_side)
+            for image in images
+        ]
         num_cells = np.array([len(layout.cells) for layout in layouts])
         firsts = np.cumsum(num_cells) - num_cells
-        order = to_device(np.concatenate([layout.cells + first for layout, first in zip(layouts, firsts, strict=True)]), self.device)
+        order = to_device(
+            np.concatenate([layout.cells + first for layout, first in zip(layouts, firsts, strict=True)]), self.device
+        )
         rotation = self.rotary(to_device(np.concatenate([layout.positions for layout in layouts]), self.device))
         by_window = plan_segments(np.concatenate([layout.lengths for layout in layouts]), self.device)
         by_image = plan_segments(num_cells * self.merge**2, self.device)

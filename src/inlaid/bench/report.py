@@ -1,0 +1,58 @@
+"""A benchmark's figures, as a table or as JSON."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+
+
+@dataclass
+class Figure:
+    """Times are seconds for one unit of work. A `unit` that ends in "/s" shows them as a rate."""
+
+    name: str
+    unit: str
+    floor: float | None
+    inlaid: Sequence[float]
+    transformers: Sequence[float]
+
+    def cells(self) -> list[str]:
+        cells = [f"{self.name} ({self.unit})", "" if self.floor is None else _round(self._convert(self.floor))]
+        for times in (self.inlaid, self.transformers):
+            if not times:
+                cells += "", ""
+                continue
+            values, median = [self._convert(time) for time in times], statistics.median(times)
+            cells.append(f"{_round(self._convert(median))} ({_round(min(values))} to {_round(max(values))})")
+            cells.append("" if self.floor is None else f"{self.floor / median:.0%}")
+        speedup = statistics.median(self.transformers) / statistics.median(self.inlaid) if self.transformers else None
+        return [*cells, "" if speedup is None else f"{speedup:.2f}x"]
+
+    def _convert(self, seconds: float) -> float:
+        return 1 / seconds if self.unit.endswith("/s") else seconds * 1000 if self.unit == "ms" else seconds
+
+
+@dataclass
+class Report:
+    hardware: str
+    flops_per_second: float
+    bytes_per_second: float
+    figures: list[Figure]
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def as_table(self) -> str:
+        rows = [["Workload", "Floor", "Inlaid", "Share", "transformers", "Share", "Speed-up"]]
+        rows += [figure.cells() for figure in self.figures]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
+        ceilings = f"{_round(self.flops_per_second / 1e12)} TFLOP/s, {_round(self.bytes_per_second / 1e9)} GB/s read"
+        lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+        return "\n".join([f"{self.hardware}: {ceilings}; {versions}. Medians, with ranges.", "", *lines])
+
+
+def _round(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

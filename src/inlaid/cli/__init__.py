@@ -1,0 +1,21 @@
+"""The command line. Internal. Commands import the engine when they run, so that `--help` is instant."""
+
+import sys
+
+import typer
+
+from inlaid.cli.ask import ask
+from inlaid.cli.bench import bench
+from inlaid.errors import EngineError
+
+app = typer.Typer(help="A multimodal inference engine.", no_args_is_help=True, add_completion=False)
+app.pretty_exceptions_enable = False
+app.command()(ask)
+app.command()(bench)
+
+
+def main() -> None:
+    try:
+        app(prog_name="inlaid")
+    except (ValueError, EngineError) as error:
+        sys.exit(f"inlaid: {error}")

@@ -1,0 +1,34 @@
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from inlaid.cli.engine_flags import with_engine_flags
+
+
+class Workload(StrEnum):
+    FIRST_TOKEN = "first-token"
+    DECODE = "decode"
+    PHOTOS = "photos"
+    CPU = "cpu"
+
+
+@with_engine_flags
+def bench(
+    workloads: Annotated[list[Workload], typer.Argument(help="All but cpu need a GPU.")],
+    runs: Annotated[int, typer.Option(min=1, help="Timed runs of each.")] = 3,
+    peer: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Time workloads beside the hardware's floor and transformers."""
+    from inlaid.bench import cpu, gpu
+
+    reports = []
+    if on_gpu := [workload.value for workload in workloads if workload is not Workload.CPU]:
+        reports.append(gpu.run(on_gpu, runs, peer, options))
+    if Workload.CPU in workloads:
+        reports.append(cpu.run(runs, peer, options))
+    for report in reports:
+        print(report.as_json() if as_json else report.as_table())

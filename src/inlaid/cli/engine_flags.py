@@ -1,0 +1,40 @@
+"""Gives a command the engine's options as flags."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from inlaid.config import EngineConfig
+
+_FLAGS = [field for field in fields(EngineConfig) if field.metadata["help"]]
+_JSON_FLAG = "mm_processor_kwargs"
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets them as one dict, in its parameter `options`."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        options = {flag.name: arguments.pop(flag.name) for flag in _FLAGS}
+        if options[_JSON_FLAG] is not None:
+            try:
+                options[_JSON_FLAG] = json.loads(options[_JSON_FLAG])
+            except ValueError as error:
+                raise typer.BadParameter(f"it isn't JSON: {error}", param_hint="--mm-processor-kwargs") from error
+        command(**arguments, options=options)
+
+    parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+    for flag in _FLAGS:
+        kind: Any = str | None if flag.name == _JSON_FLAG else flag.type
+        annotation = Annotated[kind, typer.Option(help=flag.metadata["help"], rich_help_panel="Engine")]
+        parameters.append(
+            inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation)
+        )
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,67 @@
+"""Compiles every kernel for a GPU that needn't be there: `compile_kernels.py 89` prints each one's shared memory.
+
+The real launch code runs, on CPU tensors, so the arguments and tuning are those that a model would use.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from inlaid.kernels import backend, paged_attention
+from inlaid.kernels.activation import silu_and_mul
+from inlaid.kernels.draw import draw
+from inlaid.kernels.norm import add_norm
+from inlaid.kernels.penalties import SETTINGS, adjust_logits
+from inlaid.kernels.rotary import HeadNorm, rotate, rotation_of
+from inlaid.kernels.segment_attention import plan_segments, segment_attention
+
+
+def launch_everything(dtype):
+    def zeros(*shape, dtype=dtype):
+        return torch.zeros(shape, dtype=dtype)
+
+    add_norm(zeros(3, 3584), zeros(3, 3584), zeros(3584), None, 1e-6)
+    add_norm(zeros(3, 768), None, zeros(768), zeros(768), 1e-6)
+    silu_and_mul(zeros(3, 2 * 18944))
+    qkv, cache, slots = zeros(3, 36, 128), zeros(32, 8, 128), zeros(3, dtype=torch.int32)
+    rotate(qkv, rotation_of(torch.zeros(3, 64)), 4, HeadNorm(zeros(32, 128), 1e-6), cache, slots)
+    rotate(zeros(3, 48, 80), rotation_of(torch.zeros(3, 40)), 16)
+    sequences = paged_attention.Sequences(np.array([0, 0]), np.array([2, 1]), np.array([0, 1]), np.array([0, 1]), 16)
+    uploaded = {name: torch.tensor(each).int() for name, each in paged_attention.tile_arrays(sequences).items()}
+    paged_attention.paged_attention(qkv, cache, paged_attention.plan(sequences, uploaded, dtype))
+    for head_size in (64, 80):
+        segment_attention(zeros(3, 48, head_size), plan_segments(np.array([3]), qkv.device))
+    scores, rows = torch.zeros(1, 152064), zeros(1, dtype=torch.int64)
+    adjust_logits(scores.to(dtype), rows, torch.zeros(1, len(SETTINGS)), scores.int(), scores)
+    draw(scores, rows)
+    draw(scores, None)
+
+
+def main(capability):
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    backend.TRITON_DEVICES.add("cpu")
+    shared_bytes, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        compiled = run(kernel, *arguments, warmup=True, **options)
+        assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
+        shared_bytes[compiled.name] = max(compiled.metadata.shared, shared_bytes.get(compiled.name, 0))
+
+    triton.JITFunction.run = compile_only
+    for dtype in (torch.bfloat16, torch.float32):
+        launch_everything(dtype)
+    print(json.dumps(shared_bytes))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

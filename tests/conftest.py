@@ -1,0 +1,59 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
+
+import tiny
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """Gives a family's tiny checkpoint by name, made on first use."""
+    made = {}
+
+    def get(name):
+        if name not in made:
+            made[name] = tiny.make(name, tmp_path_factory.mktemp(name))
+        return made[name]
+
+    return get
+
+
+@pytest.fixture(params=tiny.FAMILIES)
+def family(request, families):
+    return families(request.param)
+
+
+@pytest.fixture(params=tiny.VISION_FAMILIES)
+def vision_family(request, families):
+    return families(request.param)
+
+
+@pytest.fixture
+def qwen_vl(families):
+    return families("qwen2_5_vl")
+
+
+@pytest.fixture
+def llama(families):
+    return families("llama")
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Sends CPU tensors to the Triton kernels too. With a GPU they run there anyway."""
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        from inlaid.kernels import backend
+
+        monkeypatch.setattr(backend, "TRITON_DEVICES", {"cpu"})

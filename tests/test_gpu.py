@@ -1,0 +1,141 @@
+"""What only a GPU can show. The other tests also run on it, in float32, when there is one."""
+
+import gc
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from harness import Rig, assert_same, every_logprob, plain_rig, small_llm, table
+from PIL import Image
+from tiny import Family, picture, randomise, reference_logprobs
+
+from inlaid import LLM, SamplingParams
+from inlaid.bench import gpu as workloads
+from inlaid.bench.photos import Photos
+from inlaid.bench.shapes import QWEN_IMAGE_SETTINGS, write_qwen2_5_vl_7b
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def large_gpu():
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 60e9:
+        pytest.skip("needs 60 GB of free GPU memory")
+
+
+@pytest.mark.parametrize("num_requests", [1, 3, 5, 9])
+def test_graphs_with_padding_equal_lone_eager_runs(qwen_vl, num_requests):
+    prompts = [
+        qwen_vl.prompt("Text " * (index + 1), *[picture(index, 84 + 28 * index)] * (index % 3)) for index in range(num_requests)
+    ]
+    rig, plain, replays = Rig(qwen_vl, max_num_seqs=32), plain_rig(qwen_vl), []
+    replay = rig.engine.runner.graphs.run
+    rig.engine.runner.graphs.run = lambda chunks: replays.append(len(chunks)) or replay(chunks)
+    requests = [rig.add(prompt, every_logprob(5 + index)) for index, prompt in enumerate(prompts)]
+    rig.finish()
+    assert set(replays) == set(range(1, num_requests + 1))
+    for index, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
+        assert_same(rig.output(request), plain.run(prompt, every_logprob(5 + index)))
+
+
+def test_a_launch_neither_waits_for_the_device_nor_compiles(vision_family, monkeypatch):
+    import triton
+
+    rig, compiled = Rig(vision_family, max_num_batched_tokens=50), []
+    launch = rig.engine.runner.launch
+
+    def strict_launch(step):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    rig.engine.runner.launch = strict_launch
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    options = [
+        {"temperature": 0},
+        {"top_k": 5, "top_p": 0.9, "min_p": 0.01},
+        {"repetition_penalty": 1.2, "frequency_penalty": 1, "min_tokens": 3, "logit_bias": {5: 1}},
+        {"prompt_logprobs": 2},
+    ]
+    prompts = [vision_family.prompt("Look ", picture(index, 60 + 31 * index), "?") for index in range(len(options))]
+    requests = [rig.add(prompt, every_logprob(**each)) for prompt, each in zip(prompts, options, strict=True)]
+    rig.finish()
+    assert [rig.output(request).outputs[0].finish_reason for request in requests] == ["length"] * len(options)
+    assert compiled == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_error_is_within_twice_the_references(family, dtype):
+    prompt = family.prompt("Look: ", picture(0, 140, 84), " What is it?")
+    with small_llm(family, dtype=dtype) as llm:
+        [output] = llm.generate(prompt, every_logprob(24))
+    rounded = type(family.model).from_pretrained(family.folder, dtype=dtype).cuda()
+    inputs, token_ids = family.reference_inputs(prompt), output.outputs[0].token_ids
+    exact = reference_logprobs(family.model, inputs, token_ids)
+    assert rms(table(output) - exact) <= 2 * rms(reference_logprobs(rounded, inputs, token_ids) - exact)
+
+
+def rms(errors):
+    return np.sqrt(np.mean(np.square(errors)))
+
+
+def test_full_size_bf16_error_is_within_twice_the_references(tmp_path, large_gpu):
+    write_qwen2_5_vl_7b(tmp_path)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.from_pretrained(tmp_path)
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+    randomise(model)
+    model.save_pretrained(tmp_path, max_shard_size="4GB")
+    images = transformers.Qwen2VLImageProcessorPil(**QWEN_IMAGE_SETTINGS)
+    family = Family("qwen2_5_vl", tmp_path, model, transformers.AutoTokenizer.from_pretrained(tmp_path), images)
+    prompts = [
+        family.prompt("Describe ", picture(0, 1024, 1024), " in a few words."),
+        family.prompt("Only text, beside the others."),
+        family.prompt(picture(1, 640, 427), " or ", picture(2, 300, 700), "Which?"),
+    ]
+    with LLM(tmp_path, gpu_memory_utilization=0.4, max_num_batched_tokens=1024) as llm:
+        assert llm._thread.engine.overlap and llm._thread.engine.runner.graphs
+        outputs = llm.generate(prompts, every_logprob(24, logprobs=1000))
+    shutil.rmtree(tmp_path)
+
+    def reference(prompt, output):
+        [answer] = output.outputs
+        rows = reference_logprobs(model, family.reference_inputs(prompt), answer.token_ids)
+        return np.concatenate([row[list(entries)] for row, entries in zip(rows, answer.logprobs, strict=True)])
+
+    theirs = [reference(*pair) for pair in zip(prompts, outputs, strict=True)]
+    model.float()
+    for prompt, output, rounded in zip(prompts, outputs, theirs, strict=True):
+        ours = np.array([entry.logprob for entries in output.outputs[0].logprobs for entry in entries.values()])
+        exact = reference(prompt, output)
+        for name, measure in (("RMS", rms), ("largest", lambda errors: np.abs(errors).max())):
+            print(f"{name} error: Inlaid {measure(ours - exact):.4f}, transformers {measure(rounded - exact):.4f}")
+            assert measure(ours - exact) <= 2 * measure(rounded - exact)
+    other_image = family.prompt("Describe ", picture(3, 1024, 1024), " in a few words.")
+    moved = rms(reference(other_image, outputs[0]) - reference(prompts[0], outputs[0]))
+    print(f"another image moves it by {moved:.4f}")
+    assert moved > 4 * rms(theirs[0] - reference(prompts[0], outputs[0]))
+
+
+def test_full_size_serves_in_24_gb(tmp_path, large_gpu):
+    write_qwen2_5_vl_7b(tmp_path)
+    pictures = [*Photos(1024).take(40), Image.new("RGB", (3584, 3584), "teal"), picture(0, 2000, 900)]
+    token_ids = [workloads.START, workloads.PLACEHOLDER, workloads.END, *workloads.QUESTION]
+    prompts = [{"prompt_token_ids": token_ids, "multi_modal_data": {"image": [each]}} for each in pictures]
+    params = SamplingParams(max_tokens=64, ignore_eos=True, temperature=1, top_p=0.9, logprobs=5)
+    torch.cuda.set_per_process_memory_fraction(24e9 / torch.cuda.mem_get_info()[1])
+    try:
+        with LLM(tmp_path, load_format="dummy") as llm:
+            outputs = llm.generate(prompts, params)
+            print(llm._capacity, f"peak {torch.cuda.max_memory_reserved() / 1e9:.2f} GB")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [64] * len(prompts)
+    assert len(outputs[40].prompt_token_ids) > 16384  # the largest image that the model allows

@@ -1,0 +1,171 @@
+"""Each kernel, in both its forms, against plain float64 arithmetic. Without a GPU, Triton's interpreter runs it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE
+
+from inlaid.kernels import backend, paged_attention
+from inlaid.kernels.activation import silu_and_mul
+from inlaid.kernels.draw import draw
+from inlaid.kernels.norm import add_norm
+from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adjust_logits
+from inlaid.kernels.rotary import HeadNorm, rotate, rotation_of
+from inlaid.kernels.segment_attention import plan_segments, segment_attention
+
+# Relative to the result's norm: a few roundings of the type.
+TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+@pytest.fixture(params=["pytorch", "triton"])
+def form(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param == "triton":
+        request.getfixturevalue("interpreted")
+    else:
+        monkeypatch.setattr(backend, "TRITON_DEVICES", set())
+
+
+# The interpreter's bfloat16 products are wrong.
+@pytest.fixture(params=[torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
+def dtype(request, form):
+    return request.param
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_close(actual, expected):
+    assert actual.shape == expected.shape
+    assert (actual.double() - expected).norm() / expected.norm() < TOLERANCES[actual.dtype]
+
+
+def attend(queries, keys, values, first_index=None):
+    """[rows, heads, size] each; causal from `first_index` if there is one."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (each.double().repeat_interleave(group, 1) for each in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) / queries.shape[2] ** 0.5
+    if first_index is not None:
+        scores += torch.full_like(scores[0], -torch.inf).triu(first_index + 1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values).flatten(1)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm(dtype, centred, adds):
+    stream, delta = random(5, 200, dtype=dtype) + 1, random(5, 200, dtype=dtype) if adds else None
+    gain, bias = random(200, dtype=dtype), random(200, dtype=dtype) if centred else None
+    total = stream.double() + (delta.double() if adds else 0)
+    normed = F.layer_norm(total, (200,), eps=0.01) if centred else F.rms_norm(total, (200,), eps=0.01)
+    assert_close(add_norm(stream, delta, gain, bias, 0.01), normed * gain + (bias if centred else 0))
+    assert_close(stream, total)
+
+
+def test_silu_and_mul(dtype):
+    gate_up = random(3, 2 * 1100, dtype=dtype) * 3
+    gate, up = gate_up.double().chunk(2, 1)
+    assert_close(silu_and_mul(gate_up), F.silu(gate) * up)
+
+
+@pytest.mark.parametrize(("head_size", "normed", "cached"), [(128, False, True), (32, True, True), (80, False, False)])
+def test_rotate(dtype, head_size, normed, cached):
+    q_heads, kv_heads, slots = 14, 2, torch.tensor([5, 0, 3], dtype=torch.int32, device=DEVICE)
+    qkv, angles = random(3, q_heads + 2 * kv_heads, head_size, dtype=dtype), random(3, head_size // 2) * 1000
+    norm = HeadNorm(random(q_heads + kv_heads, head_size, dtype=dtype), 0.01) if normed else None
+    cache = torch.zeros(8, 2 * kv_heads, head_size, dtype=dtype, device=DEVICE)
+    qk, values = qkv.double().split([q_heads + kv_heads, kv_heads], 1)
+    qk = F.rms_norm(qk, (head_size,), eps=0.01) * norm.gains if normed else qk
+    turned = torch.complex(*qk.chunk(2, 2)) * torch.exp(1j * angles.double())[:, None]
+    expected = torch.cat((torch.cat((turned.real, turned.imag), 2), values), 1)
+
+    rotate(qkv, rotation_of(angles), kv_heads, norm, *((cache, slots) if cached else ()))
+    assert_close(qkv, expected)
+    if cached:
+        assert_close(cache[slots], expected[:, q_heads:])
+        assert not cache[[1, 2, 4, 6, 7]].any()
+
+
+@pytest.mark.parametrize(("q_heads", "kv_heads", "head_size", "page_size"), [(7, 1, 128, 16), (4, 2, 24, 3)])
+@pytest.mark.parametrize(
+    "chunks", [[(0, 70), (200, 1), (61, 9), (0, 1), (63, 1), (64, 66)], [(333, 1)]], ids=["mixed", "lone"]
+)
+def test_paged_attention(dtype, q_heads, kv_heads, head_size, page_size, chunks):
+    starts, lengths = np.array(chunks).T
+    num_pages = -(-(starts + lengths) // page_size)
+    pages = np.random.default_rng(0).permutation(num_pages.sum()).astype(np.int32)
+    sequences = paged_attention.Sequences(starts, lengths, np.cumsum(num_pages) - num_pages, pages, page_size)
+    cache = torch.full((len(pages) * page_size, 2 * kv_heads, head_size), torch.nan, dtype=dtype, device=DEVICE)
+    qkv = random(lengths.sum(), q_heads + 2 * kv_heads, head_size, dtype=dtype)
+    expected = []
+    for (start, length), offset, rows in zip(chunks, sequences.page_offsets, qkv.split(lengths.tolist()), strict=True):
+        history = random(start + length, 2 * kv_heads, head_size, dtype=dtype)
+        cache[sequences.slots(offset, np.arange(start + length)).tolist()] = history
+        expected.append(attend(rows[:, :q_heads], *history.chunk(2, 1), start))
+
+    arrays = paged_attention.tile_arrays(sequences)
+    uploaded = {name: torch.tensor(values, dtype=torch.int32, device=DEVICE) for name, values in arrays.items()}
+    plan = paged_attention.plan(sequences, uploaded, dtype)
+    assert_close(paged_attention.paged_attention(qkv, cache, plan), torch.cat(expected))
+
+
+@pytest.mark.parametrize("head_size", [12, 64, 72, 80])
+@pytest.mark.parametrize("lengths", [[64, 4, 150, 4, 1], [20, 20]], ids=["ragged", "even"])
+def test_segment_attention(dtype, head_size, lengths):
+    qkv = random(sum(lengths), 3 * 2, head_size, dtype=dtype)
+    expected = torch.cat([attend(*segment.chunk(3, 1)) for segment in qkv.split(lengths)])
+    assert_close(segment_attention(qkv, plan_segments(np.array(lengths), qkv.device)), expected)
+
+
+def test_adjust_logits(form):
+    logits, bias = random(2, 2500), random(3, 2500)
+    history = torch.full((3, 2500), 99, dtype=torch.int32, device=DEVICE)  # row 0 is stale, and mustn't be read
+    history[2] = 0
+    history[2, [1, 2, 2400, 4]] = history.new_tensor(
+        [IN_PROMPT, 3 * GENERATED_ONCE, IN_PROMPT + GENERATED_ONCE, ENDS_OUTPUT]
+    )
+    settings = torch.tensor([[0.5, 2, 0.25, 0.125, 1, 1, 1], [1, 1, 0, 0, 0, 0, 0]], device=DEVICE)
+    expected = logits.double()
+    expected[0] += bias[2]
+    for token, count in ((1, 0), (2, 3), (2400, 1)):
+        expected[0, token] *= 0.5 if expected[0, token] > 0 else 2
+        expected[0, token] -= 0.125 * count + 0.25 * (count > 0)
+    expected[0] /= 0.5
+    expected[0, 4] = -torch.inf
+    scores = adjust_logits(logits, torch.tensor([2, 0], device=DEVICE), settings, history, bias)
+    torch.testing.assert_close(scores, expected.float())
+
+
+def test_both_forms_draw_the_same_tokens(interpreted, monkeypatch):
+    torch.manual_seed(0)
+    scores, keys = random(12, 4500), torch.randint(-(2**62), 2**62, (12,), device=DEVICE)
+    keys[:2] = 0
+    drawn, greedy = draw(scores, keys), draw(scores, None)
+    monkeypatch.setattr(backend, "TRITON_DEVICES", set())
+    assert drawn.tolist() == draw(scores, keys).tolist()
+    assert greedy.tolist() == scores.argmax(1).tolist()
+    assert (drawn == greedy).tolist() == [True] * 2 + [False] * 10
+
+
+def test_a_row_of_nan_still_draws_an_id_in_the_vocabulary(form):
+    assert 0 <= draw(torch.full((1, 300), torch.nan, device=DEVICE), None).item() < 300
+
+
+@pytest.mark.parametrize("capability", [80, 89])
+def test_every_kernel_compiles_for_smaller_cards(capability):
+    pytest.importorskip("triton")
+    folder = Path(backend.__file__).parent
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(folder.parents[1])}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+    shared_bytes = json.loads(subprocess.check_output(command, env=environment))
+    kernels = {name for file in folder.glob("*.py") for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
+    assert set(shared_bytes) == kernels
+    assert max(shared_bytes.values()) <= 99 * 1024

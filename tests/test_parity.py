@@ -1,0 +1,103 @@
+"""Tiny random checkpoints of each family against transformers, through the public API."""
+
+import numpy as np
+import pytest
+from harness import LIKE_REFERENCE, every_logprob, small_llm, table
+from tiny import VOCAB_SIZE, picture, reference_logprobs
+
+from inlaid.models.qwen2_5_vl import QwenVLProcessor
+
+
+def error_against_reference(family, output, prompt):
+    inputs = family.reference_inputs(prompt)
+    assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+    return np.abs(table(output) - reference_logprobs(family.model, inputs, output.outputs[0].token_ids)).max()
+
+
+def assorted_prompts(family):
+    return [
+        family.prompt("Only text, and more than one tile of it. " * 2),
+        family.prompt("a"),
+        family.prompt("Look: ", picture(0, 140, 84), " What is it?"),
+        family.prompt(picture(1, 30, 100), picture(2, 200, 150), "adjacent", picture(3, 1, 1)),
+    ]
+
+
+def test_logprobs_match_transformers(family):
+    prompts = assorted_prompts(family)
+    with small_llm(family) as llm:
+        outputs = llm.generate(prompts, every_logprob(12))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
+
+
+def test_the_triton_kernels_match_transformers_too(family, interpreted):
+    prompts = assorted_prompts(family)[1:3]
+    with small_llm(family, max_num_batched_tokens=70) as llm:
+        outputs = llm.generate(prompts, every_logprob(3, repetition_penalty=1.1))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
+
+
+def test_parity_fails_for_another_image(vision_family):
+    with small_llm(vision_family) as llm:
+        [output] = llm.generate(vision_family.prompt(picture(0), "What?"), every_logprob())
+    other = vision_family.prompt(picture(1), "What?")
+    assert error_against_reference(vision_family, output, other) > 50 * LIKE_REFERENCE
+
+
+@pytest.mark.parametrize("fault", ["image off by one", "axes swapped", "no delta"])
+def test_parity_fails_for_wrong_positions(qwen_vl, monkeypatch, fault):
+    right = QwenVLProcessor.positions
+
+    def wrong(self, num_tokens, spans):
+        positions, delta = right(self, num_tokens, spans)
+        positions[spans[0].start : spans[0].end] += fault == "image off by one"
+        return positions[:, [0, 2, 1]] if fault == "axes swapped" else positions, 0 if fault == "no delta" else delta
+
+    monkeypatch.setattr(QwenVLProcessor, "positions", wrong)
+    prompt = qwen_vl.prompt("See ", picture(0, 140, 84), "What?")
+    with small_llm(qwen_vl) as llm:
+        [output] = llm.generate(prompt, every_logprob())
+    assert error_against_reference(qwen_vl, output, prompt) > 50 * LIKE_REFERENCE
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("smolvlm", {}),
+        ("smolvlm", {"do_image_splitting": False}),
+        ("smolvlm", {"size": {"longest_edge": 97}}),
+        ("smolvlm", {"size": {"longest_edge": 30}}),
+        ("qwen2_5_vl", {}),
+        ("qwen2_5_vl", {"size": {"shortest_edge": 9000, "longest_edge": 20000}}),
+    ],
+)
+def test_images_of_any_size_match(families, name, options):
+    family, random = families(name), np.random.default_rng(0)
+    sizes = [(1, 1), (257, 27), (2, 150), (64, 64), (33, 32), *random.integers(1, 400, (8, 2)).tolist()]
+    prompts = [family.prompt(picture(0, *size), "?", mm_processor_kwargs=options) for size in sizes]
+    with small_llm(family) as llm:
+        outputs = llm.generate(prompts, every_logprob(2))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
+
+
+@pytest.mark.parametrize("step_tokens", [7, 512])
+def test_prompt_logprobs_match_and_skip_media(family, step_tokens):
+    prompt = family.prompt("Some text first, " * 5, picture(0), " and after.")
+    with small_llm(family, max_num_batched_tokens=step_tokens) as llm:
+        llm.generate(prompt, every_logprob(1))
+        [output] = llm.generate(prompt, every_logprob(2, prompt_logprobs=2, n=2))
+    expected = reference_logprobs(family.model, family.reference_inputs(prompt), [0], with_prompt=True)
+    assert output.num_cached_tokens == 0
+    assert expected.shape == (len(output.prompt_logprobs), VOCAB_SIZE)
+    for position, (token_id, entries) in enumerate(zip(output.prompt_token_ids, output.prompt_logprobs, strict=True)):
+        if position == 0 or token_id == getattr(family.model.config, "image_token_id", None):
+            assert entries is None
+            continue
+        row = expected[position - 1]
+        assert set(entries) == {token_id, *np.argsort(-row)[:2].tolist()}
+        for token, entry in entries.items():
+            assert entry.logprob == pytest.approx(row[token], abs=LIKE_REFERENCE)
+            assert (row > row[token] + 1e-5).sum() < entry.rank <= (row > row[token] - 1e-5).sum()
