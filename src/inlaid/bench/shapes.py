@@ -20,6 +20,7 @@ QWEN2_5_VL_7B: dict[str, Any] = {
     "architectures": ["Qwen2_5_VLForConditionalGeneration"],
     "model_type": "qwen2_5_vl",
     "torch_dtype": "bfloat16",
+    "transformers_version": "4.41.2",
     "vocab_size": 152064,
     "hidden_size": 3584,
     "intermediate_size": 18944,
