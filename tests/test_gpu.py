@@ -30,7 +30,8 @@ def large_gpu():
 @pytest.mark.parametrize("num_requests", [1, 3, 5, 9])
 def test_graphs_with_padding_equal_lone_eager_runs(qwen_vl, num_requests):
     prompts = [
-        qwen_vl.prompt("Text " * (index + 1), *[picture(index, 84 + 28 * index)] * (index % 3)) for index in range(num_requests)
+        qwen_vl.prompt("Text " * (index + 1), *[picture(index, 84 + 28 * index)] * (index % 3))
+        for index in range(num_requests)
     ]
     rig, plain, replays = Rig(qwen_vl, max_num_seqs=32), plain_rig(qwen_vl), []
     replay = rig.engine.runner.graphs.run

@@ -29,7 +29,7 @@ TURNS = (
     "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{{ opening }}{% endif %}"
 )
-PARTS = "{% for part in message.content %}{% if part.type == 'image' %}MARKER{% else %}{{ part.text }}{% endif %}{% endfor %}"
+PARTS = "{% for part in message.content %}{{ 'MARKER' if part.type == 'image' else part.text }}{% endfor %}"
 
 DECODER = {
     "vocab_size": VOCAB_SIZE,

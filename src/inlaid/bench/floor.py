@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from inlaid.kernels.matmul import prepare_product
+
 WEIGHT_BYTES = 2
 
 
@@ -19,7 +21,8 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     on_gpu = device.type == "cuda"
     size, dtype = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)  # zeros would run faster than real data
-    flops = 2 * size**3 / _time(lambda: left @ right.T, on_gpu)
+    tuned = prepare_product(right, None, dtype, few_rows=False)
+    flops = 2 * size**3 / min(_time(lambda: left @ right.T, on_gpu), _time(lambda: tuned(left), on_gpu))
     data = torch.rand(2**17 if on_gpu else 2**15, 8192, device=device)
     read_time = min(_time(data.sum, on_gpu), _time(lambda: data @ data[0], on_gpu))
     return Ceilings(flops, data.nbytes / read_time)

@@ -14,12 +14,12 @@ import transformers
 from PIL import Image
 
 from inlaid.bench.floor import DecoderWork, measure_ceilings, qwen_tower_flops
-from inlaid.llm import LLM
-from inlaid.models.registry import choose_device
-from inlaid.sampling_params import SamplingParams
 from inlaid.bench.photos import Photos
 from inlaid.bench.report import Figure, Report
 from inlaid.bench.shapes import QWEN_IMAGE_SETTINGS, QWEN_SPECIAL_TOKENS, write_qwen2_5_vl_7b
+from inlaid.llm import LLM
+from inlaid.models.registry import choose_device
+from inlaid.sampling_params import SamplingParams
 
 SIDE, SIDE_CELLS, NUM_TEXT_TOKENS = 1024, 37, 64
 NUM_PROMPT_TOKENS = SIDE_CELLS**2 + NUM_TEXT_TOKENS

@@ -56,8 +56,8 @@ class ChatTemplate:
             content = ""
         if not isinstance(content, str | list | tuple):
             raise InvalidRequest(f"{name}.content must be a string or a list of parts, not {type(content).__name__}.")
-        parts = [content] if isinstance(content, str) else content or [""]
-        parts = [self._part(part, f"{name}.content[{index}]", images) for index, part in enumerate(parts)]
+        given = [content] if isinstance(content, str) else content or [""]
+        parts = [self._part(part, f"{name}.content[{index}]", images) for index, part in enumerate(given)]
         plain["content"] = parts if self._takes_parts else "\n".join(part["text"] for part in parts)
         if calls := plain.get("tool_calls"):
             if "tool_calls" not in str(self._template) or not isinstance(calls, list | tuple):

@@ -33,6 +33,7 @@ def open_image(source: Any) -> Image.Image:
     """An image of our own whose size is known. From a file, only the header has been decoded."""
     if isinstance(source, str | os.PathLike):
         source = read_source(source)
+    image: Image.Image
     try:
         if isinstance(source, bytes | bytearray | memoryview):
             image = Image.open(io.BytesIO(source), formats=FORMATS)

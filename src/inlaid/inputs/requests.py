@@ -24,11 +24,13 @@ CHECKPOINT_NAMES = {
 class RequestFactory:
     def __init__(self, generation_config: Mapping[str, Any], vocab_size: int, capacity: Capacity) -> None:
         self._vocab_size, self._capacity = vocab_size, capacity
-        self._defaults = {ours: generation_config.get(theirs) for ours, theirs in CHECKPOINT_NAMES.items()}
+        self._defaults: dict[str, Any] = {
+            ours: generation_config.get(theirs) for ours, theirs in CHECKPOINT_NAMES.items()
+        }
         if generation_config.get("do_sample") is False:
             self._defaults["temperature"] = 0
         self._default_max_tokens = generation_config.get("max_new_tokens") or capacity.max_model_len
-        eos = generation_config.get("eos_token_id")
+        eos: Any = generation_config.get("eos_token_id")
         self._eos_ids = {token for token in (eos if isinstance(eos, list) else [eos]) if token in range(vocab_size)}
 
     def make(

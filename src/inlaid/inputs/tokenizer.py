@@ -63,7 +63,8 @@ class PromptTokenizer:
             AddedToken(self._alias(spelling), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             for spelling, (_, token) in self._specials.items()
         ])  # fmt: skip
-        return tokenizer, {tokenizer.token_to_id(self._alias(text)): real for text, (real, _) in self._specials.items()}
+        aliases = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {aliases[self._alias(text)]: real for text, (real, _) in self._specials.items()}
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""Matrix products: cuBLAS on a GPU; on a CPU, 16-bit weights with float32 arithmetic where that loses nothing."""
+"""Matrix products: cuBLAS on a GPU, and on an x86 CPU whichever of torch's libraries suits the shape."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,25 +9,31 @@ from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
 
+IS_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
 
 def prepare_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, few_rows: bool) -> Product:
     """The function `x @ weight.T + bias` in `dtype`. `few_rows` says that reading the weight will be the cost."""
-    bias = None if bias is None else bias.to(dtype)
-    if few_rows and dtype == torch.float32 and _fits_fbgemm(weight):
-        return partial(_fbgemm_product, torch.ops.quantized.linear_prepack_fp16(weight.float(), bias))
-    return partial(F.linear, weight=weight.to(dtype), bias=bias)
+    stored_in_16_bits = weight.element_size() == 2
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if weight.is_cpu and IS_X86 and dtype == torch.float32:
+        if few_rows and stored_in_16_bits and _fits_fbgemm(weight):  # float16 weights, float32 arithmetic
+            return partial(_fbgemm_product, torch.ops.quantized.linear_prepack_fp16(weight, bias))
+        if not few_rows and torch.backends.mkldnn.is_available():  # MKL, behind `F.linear`, is slow on AMD's cores
+            return partial(_onednn_product, torch.ops.mkldnn._reorder_linear_weight(weight, 1024), bias)
+    return partial(F.linear, weight=weight, bias=bias)
 
 
 def _fits_fbgemm(weight: Tensor) -> bool:
-    return (
-        weight.is_cpu
-        and weight.element_size() == 2
-        and torch.backends.quantized.engine in ("x86", "fbgemm")
-        and bool(weight.abs().max() <= torch.finfo(torch.float16).max)
-    )
+    least, most = map(float, weight.aminmax())
+    return torch.backends.quantized.engine in ("x86", "fbgemm") and max(-least, most) <= torch.finfo(torch.float16).max
 
 
 def _fbgemm_product(packed: torch.ScriptObject, x: Tensor) -> Tensor:
     # Searching the packed object for an override costs as much as a small product.
     with torch._C.DisableTorchFunction():
         return torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+
+
+def _onednn_product(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")

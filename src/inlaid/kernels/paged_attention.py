@@ -94,19 +94,28 @@ def paged_attention(qkv: Tensor, cache: Tensor, plan: PagedPlan) -> Tensor:
     """
     num_rows, num_heads, head_size = qkv.shape
     num_q_heads = num_heads - cache.shape[1]
+    if isinstance(plan, list) and len(plan) == 1 and plan[0].rows.shape[0] == num_rows:
+        return _attend(qkv.narrow(1, 0, num_q_heads), cache, plan[0])
     out = qkv.new_empty(num_rows, num_q_heads * head_size)
     if isinstance(plan, Tiles):
         _launch(qkv, cache, out, plan)
-        return out
-    for rows, slots, mask in plan:
-        num_sequences, _, num_queries, num_keys = mask.shape
-        queries = qkv.index_select(0, rows).view(num_sequences, num_queries, -1, head_size).narrow(2, 0, num_q_heads)
-        keys, values = (
-            cache.index_select(0, slots).view(num_sequences, num_keys, -1, head_size).transpose(1, 2).chunk(2, 1)
-        )
-        attended = F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask, enable_gqa=True)
-        out.index_copy_(0, rows, attended.transpose(1, 2).reshape(len(rows), -1))
+    else:
+        for group in plan:
+            out.index_copy_(0, group.rows, _attend(qkv[group.rows, :num_q_heads], cache, group))
     return out
+
+
+def _attend(queries: Tensor, cache: Tensor, group: Group) -> Tensor:
+    num_rows, _, head_size = queries.shape
+    num_sequences, _, num_queries, num_keys = group.mask.shape
+    history = cache.index_select(0, group.slots).view(num_sequences, num_keys, -1, head_size)
+    keys, values = history.transpose(1, 2).chunk(2, 1)
+    if num_queries == 1:  # a KV head's query heads pass as its queries, so that its keys are read once
+        queries = queries.view(num_sequences, keys.shape[1], -1, head_size)
+        return F.scaled_dot_product_attention(queries, keys, values, group.mask).reshape(num_rows, -1)
+    queries = queries.view(num_sequences, num_queries, -1, head_size).transpose(1, 2)
+    attended = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True)
+    return attended.transpose(1, 2).reshape(num_rows, -1)
 
 
 def _launch(qkv: Tensor, cache: Tensor, out: Tensor, plan: Tiles) -> None:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 RANDOM_WEIGHT_STD = 0.02
+
+Layer = TypeVar("Layer")
 
 
 class Weights:
@@ -48,6 +52,14 @@ class Weights:
             raise ValueError(f"Tensor {name!r} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
         self._unread.discard(name)
         return tensor.to(self.device, copy=True)  # never a view of the file
+
+    def numbered(self, count: int, build: Callable[[Weights], Layer]) -> list[Layer]:
+        """The layers under the names 0 to `count - 1`. A CPU builds several at once, since packing is slow."""
+        each = [self / index for index in range(count)]
+        if self._readers is None or self.device.type != "cpu":
+            return list(map(build, each))
+        with ThreadPoolExecutor(min(8, torch.get_num_threads())) as workers:
+            return list(workers.map(build, each))
 
     def check_all_taken(self) -> None:
         if self._unread:

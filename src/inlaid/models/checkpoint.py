@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
@@ -16,6 +17,17 @@ from inlaid.prompt import digest
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 WEIGHT_FILES = ["model*.safetensors"]
+
+
+class _LateBar(tqdm):
+    """Stays hidden when every file is already in the cache."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})
+
+    def refresh(self, *arguments: Any, **options: Any) -> None:
+        if not self.disable and self.format_dict["elapsed"] >= self.delay:
+            super().refresh(*arguments, **options)
 
 
 class Checkpoint:
@@ -87,7 +99,7 @@ class Checkpoint:
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         try:
             folder = huggingface_hub.snapshot_download(
-                self.name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                self.name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_LateBar
             )
         except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
             reason = str(error).strip().splitlines()[0]

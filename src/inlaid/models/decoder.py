@@ -1,6 +1,7 @@
 """The Llama-style decoder that every family shares."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,10 +63,8 @@ class Decoder(Model):
         body = weights / self.prefix
         embedding = body.take_as_stored("embed_tokens.weight", self.vocab_size, width)
         self.embedding = embedding.to(weights.dtype)
-        self.layers = [
-            DecoderLayer(config, body / "layers" / index, head_size, qkv_bias=self.qkv_bias, head_norm=self.head_norm)
-            for index in range(config.num_hidden_layers)
-        ]
+        build = partial(DecoderLayer, config, head_size=head_size, qkv_bias=self.qkv_bias, head_norm=self.head_norm)
+        self.layers = (body / "layers").numbered(config.num_hidden_layers, build)
         self.norm = Norm(body / "norm", width, config.rms_norm_eps)
         if "lm_head.weight" not in weights and getattr(checkpoint.config, "tie_word_embeddings", False):
             self.head = prepare_product(embedding, None, weights.dtype, few_rows=True)

@@ -1,7 +1,7 @@
 """Qwen2.5-VL's vision transformer: any image size, windowed attention, and a merger of 2 x 2 patches."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ class Qwen25Vision:
         self.rotary = Rotary(frequencies.repeat(2), [0] * len(frequencies) + [1] * len(frequencies), self.device)
         patch_shape = (3, self.num_frames, self.patch_size, self.patch_size)
         self.embed = linear(weights / "patch_embed", patch_shape, {"proj": width}, bias=False)
-        self.blocks = [VisionBlock(config, weights / "blocks" / index) for index in range(config.depth)]
+        self.blocks = (weights / "blocks").numbered(config.depth, partial(VisionBlock, config))
         self.norm = Norm(weights / "merger.ln_q", width, NORM_EPS)
         merged = width * self.merge**2
         self.merger = GeluMLP(weights / "merger.mlp", ("0", "2"), (merged, merged, config.out_hidden_size), "gelu")

@@ -1,5 +1,6 @@
 """The SigLIP vision transformer, over square tiles of one size."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class Siglip:
         patch_shape = (3, self.patch_size, self.patch_size)
         self.embed = linear(weights / "embeddings", patch_shape, {"patch_embedding": width}, bias=True)
         self.places = weights.take("embeddings.position_embedding.weight", self.side**2, width)
-        self.blocks = [SiglipBlock(config, weights / "encoder.layers" / i) for i in range(config.num_hidden_layers)]
+        self.blocks = (weights / "encoder.layers").numbered(config.num_hidden_layers, partial(SiglipBlock, config))
         self.norm = Norm(weights / "post_layernorm", width, config.layer_norm_eps, centred=True)
 
     def __call__(self, tiles: Tensor) -> Tensor:
