@@ -1,0 +1,101 @@
+"""Real SmolVLM weights on real photos, against transformers in float32."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from harness import PHOTOS, shared
+from PIL import Image, ImageOps
+from tiny import reference_logprobs
+
+from inlaid import LLM, SamplingParams
+from inlaid.config import DEFAULT_MODEL
+
+pytestmark = pytest.mark.hub
+
+TOLERANCE = 0.01
+ONE_TILE = {"do_image_splitting": False}
+FEW_TILES = {"size": {"longest_edge": 1024}}
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(DEFAULT_MODEL, dtype="float32", kv_cache_tokens=8192, max_num_batched_tokens=100) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL, backend="pil")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return transformers.AutoModelForImageTextToText.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+
+
+def conversation(photos, question):
+    images = [{"type": "image_url", "image_url": {"url": str(photo)}} for photo in photos]
+    return [{"role": "user", "content": [*images, {"type": "text", "text": question}]}]
+
+
+def reference_inputs(processor, photos, question, options):
+    messages = [{"role": "user", "content": [*[{"type": "image"}] * len(photos), {"type": "text", "text": question}]}]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    images = [[ImageOps.exif_transpose(Image.open(photo)) for photo in photos]] if photos else None
+    return processor(text=text, images=images, return_tensors="pt", **options)
+
+
+def largest_error(llm, processor, model, photos, options, reference_photos=None):
+    params = SamplingParams(max_tokens=12, temperature=0, logprobs=50)
+    [output] = llm.chat(conversation(photos, "Describe this."), params, mm_processor_kwargs=options)
+    inputs = reference_inputs(processor, reference_photos or photos, "Describe this.", options)
+    assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+    [answer] = output.outputs
+    rows = reference_logprobs(model, inputs, answer.token_ids)
+    error = max(
+        abs(entry.logprob - row[token])
+        for row, entries in zip(rows, answer.logprobs, strict=True)
+        for token, entry in entries.items()
+    )
+    print(f"{len(output.prompt_token_ids)} tokens, error {error:.5f}: {answer.text!r}")
+    return error
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        ([], {}),
+        (["astronaut.jpg"], ONE_TILE),
+        (["camera.jpg"], ONE_TILE),
+        (["coffee.jpg", "camera.jpg"], ONE_TILE),
+        (["coffee.jpg"], {}),
+        (["astronaut.jpg", "coffee.jpg"], FEW_TILES),
+    ],
+    ids=["text", "colour", "grey", "two", "split", "two split"],
+)
+def test_bundled_photos(llm, processor, model, names, options):
+    assert largest_error(llm, processor, model, [PHOTOS / name for name in names], options) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["chelsea.png", "rocket.jpg", "Landscape_6.jpg", "Portrait_8.jpg", "phototest.tif"])
+def test_other_peoples_photos(llm, processor, model, name):
+    assert largest_error(llm, processor, model, [shared(f"media/{name}")], ONE_TILE) < TOLERANCE
+
+
+def test_the_comparison_fails_for_another_photo(llm, processor, model):
+    error = largest_error(llm, processor, model, [PHOTOS / "astronaut.jpg"], ONE_TILE, [PHOTOS / "camera.jpg"])
+    assert error > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("options", [{}, ONE_TILE, FEW_TILES], ids=["split", "whole", "few"])
+@pytest.mark.parametrize("size", [(600, 400), (333, 1001), (2500, 31), (4500, 3000)], ids=str)
+def test_tokens_and_pixels_equal_the_processors(llm, processor, tmp_path, size, options):
+    photos = [tmp_path / "photo.bmp", PHOTOS / "camera.jpg"]
+    Image.open(PHOTOS / "coffee.jpg").resize(size).save(photos[0])
+    prompt = llm._intake.from_chat(conversation(photos, "\nWhy?"), mm_processor_kwargs=options)
+    inputs = reference_inputs(processor, photos, "\nWhy?", options)
+    assert prompt.token_ids.tolist() == inputs["input_ids"][0].tolist()
+    tiles = np.concatenate([media.data for media in dict.fromkeys(span.media for span in prompt.spans)])
+    expected = (inputs["pixel_values"][0].permute(0, 2, 3, 1) * 127.5 + 127.5).round().byte()
+    np.testing.assert_array_equal(tiles, expected)
