@@ -1,5 +1,6 @@
 """Ways to run the engine in tests, and to compare what it gives."""
 
+import threading
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -66,6 +67,14 @@ def assert_idle(engine):
     assert list(scheduler.media._rows_of.keys() ^ store.places.keys()) == []
     assert sorted(np.concatenate([store._free, *store.places.values()])) == list(range(capacity.num_media_rows))
     assert scheduler.media.num_free_rows == len(store._free)
+
+
+def wait_until_idle(llm):
+    """Lets the engine deal with what has been sent and with the step in flight. Nothing may be running then."""
+    done, engine = threading.Event(), llm._thread.engine
+    llm._thread._inbox.put(lambda: (engine.step(), done.set()))
+    assert done.wait(60)
+    assert_idle(engine)
 
 
 _checkpoint = cache(Checkpoint)

@@ -3,11 +3,10 @@
 import gc
 import io
 import random
-import threading
 import weakref
 
 import pytest
-from harness import PHOTOS, Rig, assert_idle, assert_same, count_encodings, every_logprob, plain_rig, small_llm
+from harness import PHOTOS, Rig, assert_same, count_encodings, every_logprob, plain_rig, small_llm, wait_until_idle
 from PIL import Image
 from tiny import VOCAB_SIZE, picture
 
@@ -66,16 +65,6 @@ def test_bad_requests_are_named_and_their_neighbours_untouched(vision_family):
         else:
             with pytest.raises(InvalidRequest, match=cause):
                 raise outcome
-
-
-def wait_until_idle(llm):
-    """Returns once the engine has dealt with everything that was sent before."""
-    llm.generate("a", SamplingParams(max_tokens=1))
-    checked = threading.Event()
-    engine = llm._thread.engine
-    llm._thread._inbox.put(lambda: (engine.step(), checked.set()))
-    assert checked.wait(60)
-    assert_idle(engine)
 
 
 def test_a_raised_error_names_its_prompt_and_aborts_the_rest_of_the_call(llama):

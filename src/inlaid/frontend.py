@@ -69,7 +69,15 @@ class Frontend:
             self._num_requests += snapshot.n
             spare_seed = self._seeds.getrandbits(64)
         factory = self._factory
-        return self._workers.submit(lambda: factory.make(build_prompt(), snapshot, request_ids, spare_seed))
+
+        def prepare() -> list[Request]:
+            try:
+                return factory.make(build_prompt(), snapshot, request_ids, spare_seed)
+            except InvalidRequest as error:
+                reason = str(error)
+            raise InvalidRequest(reason)  # a new one, since the first one's frames hold the decoded media
+
+        return self._workers.submit(prepare)
 
     def _collector(self, requests: Sequence[Request], name: str | None = None) -> Collector:
         return Collector(str(requests[0].id) if name is None else name, requests, self._spell)

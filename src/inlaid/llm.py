@@ -69,9 +69,7 @@ class LLM(Frontend):
         with progress, closing(self._outcomes(list(zip(builders, each_params, strict=True)))) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, Exception) and not return_exceptions:
-                    raise (
-                        outcome if len(builders) == 1 else type(outcome)(f"Prompt {index}: {outcome}")
-                    ) from outcome.__cause__
+                    raise type(outcome)(f"Prompt {index}: {outcome}" if len(builders) > 1 else str(outcome))
                 outputs[index] = outcome
                 progress.update()
         return outputs
@@ -107,7 +105,7 @@ class LLM(Frontend):
                             yield index, running.pop(index).take()
                 except (InvalidRequest, EngineError) as error:
                     assert index is not None
-                    yield index, error.with_traceback(None)  # its frames hold the request's media
+                    yield index, error.with_traceback(None)  # it would keep this frame alive
         finally:
             for _, future in preparing:
                 future.cancel()

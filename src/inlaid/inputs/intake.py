@@ -154,4 +154,4 @@ def _naming(name: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        raise InvalidRequest(f"{name}: {str(error).rstrip('.')}.") from error.__cause__
+        raise InvalidRequest(f"{name}: {str(error).rstrip('.')}.") from error

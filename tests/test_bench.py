@@ -1,0 +1,64 @@
+"""The benchmark's arithmetic and inputs. Nothing here is timed."""
+
+import json
+
+import pytest
+import torch
+from tiny import picture
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from inlaid.bench import gpu
+from inlaid.bench.floor import Ceilings, DecoderWork, qwen_tower_flops, smolvlm_tile_flops
+from inlaid.bench.photos import Photos
+from inlaid.bench.report import Figure, Report
+from inlaid.bench.shapes import write_qwen2_5_vl_7b
+from inlaid.models.checkpoint import Checkpoint
+
+
+def count_flops(work):
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def test_tower_floors_count_what_torch_counts(families):
+    qwen, smolvlm = families("qwen2_5_vl"), families("smolvlm")
+    pixels = qwen.images([picture(0, 140, 140)], return_tensors="pt")
+    counted = count_flops(lambda: qwen.model.model.get_image_features(**pixels))
+    assert qwen_tower_flops(qwen.model.config.vision_config, 5) == pytest.approx(counted, rel=1e-3)
+    counted = count_flops(lambda: smolvlm.model.model.get_image_features(torch.ones(1, 1, 3, 32, 32)))
+    assert smolvlm_tile_flops(smolvlm.model.config) == pytest.approx(counted, rel=1e-3)
+
+
+def test_the_decoders_floor_counts_what_torch_counts(llama):
+    def token_by_token():
+        cache = None
+        for index in range(12):
+            step = llama.model.model(torch.tensor([[1]]), past_key_values=cache, use_cache=True)
+            cache = step.past_key_values
+            if index >= 8:
+                llama.model.lm_head(step.last_hidden_state)
+
+    assert DecoderWork(llama.model.config, 4).flops(9, 4) == pytest.approx(count_flops(token_by_token), rel=1e-3)
+
+
+def test_the_7b_floors(tmp_path):
+    write_qwen2_5_vl_7b(tmp_path)
+    config, h200 = Checkpoint(tmp_path).config, Ceilings(780e12, 4.14e12)
+    work, tower = DecoderWork(config.text_config, 2), qwen_tower_flops(config.vision_config, gpu.SIDE_CELLS)
+    assert work.request_time(h200, tower, gpu.NUM_PROMPT_TOKENS, 1) == pytest.approx(0.0344, rel=0.01)
+    assert 1 / work.lone_token_time(h200, gpu.NUM_PROMPT_TOKENS, 256) == pytest.approx(291, rel=0.01)
+    assert 1 / work.request_time(h200, tower, gpu.NUM_PROMPT_TOKENS, 128) == pytest.approx(25.4, rel=0.01)
+
+
+def test_every_photo_is_different():
+    photos = Photos(512)
+    assert len({*photos.take(20), *photos.take(20)}) == 40
+
+
+def test_a_report_gives_medians_shares_and_the_speed_up():
+    report = Report("A card", 1e12, 1e9, [Figure("decode", "tokens/s", 0.005, [0.02, 0.01, 0.008], [0.05])])
+    cells = [cell.strip() for cell in report.as_table().splitlines()[-1].strip("|").split("|")]
+    assert cells == ["decode (tokens/s)", "200", "100 (50 to 125)", "50%", "20 (20 to 20)", "10%", "5.00x"]
+    assert json.loads(report.as_json())["figures"][0]["inlaid"] == [0.02, 0.01, 0.008]

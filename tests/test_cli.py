@@ -1,0 +1,50 @@
+"""The command line, run as a user would."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from harness import PHOTOS, small_llm
+from tiny import picture
+
+from inlaid import SamplingParams
+
+
+def inlaid(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(PHOTOS.parents[1]), "PYTHONIOENCODING": "utf-8", "COLUMNS": "200"}
+    command = [sys.executable, "-m", "inlaid", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, env=environment, timeout=600, check=False)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+@pytest.mark.hub
+def test_ask_with_the_default_model():
+    status, answer, notes = inlaid("ask", PHOTOS / "coffee.jpg", "What is this?", "--device", "cpu")
+    assert status == 0 and "coffee" in answer.lower()
+    assert "low detail" in notes
+
+
+def test_ask_prints_what_the_python_api_gives(qwen_vl, tmp_path):
+    files = [tmp_path / "one.png", tmp_path / "two.png"]
+    for seed, file in enumerate(files):
+        picture(seed).save(file)
+    flags = "--model", qwen_vl.folder, "--max-tokens", 20, "--kv-cache-tokens", 1024, "--dtype", "float32"
+    status, answer, notes = inlaid("ask", *files, "Which?", *flags, "--mm-processor-kwargs", '{"max_pixels": 2000}')
+    content = [*({"type": "image", "image": file} for file in files), "Which?"]
+    with small_llm(qwen_vl, mm_processor_kwargs={"max_pixels": 2000}) as llm:
+        [output] = llm.chat([{"role": "user", "content": content}], SamplingParams(max_tokens=20, temperature=0))
+    assert (status, answer) == (0, output.outputs[0].text.lstrip() + "\n")
+    assert "was cut" in notes and "low detail" not in notes
+
+
+def test_a_mistake_gets_one_clear_message(qwen_vl):
+    for arguments, cause in [
+        (["ask", "What", "is", "this?"], "There is no file 'What'"),
+        (["ask", PHOTOS / "coffee.jpg"], "End with a question"),
+        (["ask", "Hi", "--mm-processor-kwargs", "{"], "isn't JSON"),
+        (["ask", PHOTOS / "CREDITS.md", "Hi", "--model", qwen_vl.folder, "--kv-cache-tokens", 1024], "not an image"),
+        (["bench", "decode", "--device", "cpu"], "needs a CUDA GPU"),
+    ]:
+        status, answer, notes = inlaid(*arguments)
+        assert status and not answer and cause in notes and "Traceback" not in notes, notes

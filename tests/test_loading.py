@@ -1,0 +1,154 @@
+"""Checkpoints load in their published layouts, and one that doesn't fit is refused with the reason."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from harness import assert_same, every_logprob, plain_rig, shared, small_llm
+from safetensors.torch import load_file, save_file
+from tiny import DECODER, SPECIAL, edit_json, picture
+
+from inlaid import LLM
+from inlaid.bench.shapes import QWEN2_5_VL_7B, write_qwen2_5_vl_7b
+from inlaid.layers.weights import Weights
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.registry import FAMILIES, find_family
+
+
+def copy_as_one_file(family, folder, change=dict):
+    shutil.copytree(family.folder, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
+    shards = list(family.folder.glob("model-*.safetensors"))
+    assert len(shards) > 1
+    tensors = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+    save_file(change(tensors), folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("layout", ["published", "inner"])
+def test_qwen_vl_loads_in_both_layouts(qwen_vl, tmp_path, layout):
+    inner = qwen_vl.model.state_dict()
+    published = {name.replace("language_model.", "").replace("model.visual", "visual"): inner[name] for name in inner}
+    folder = copy_as_one_file(qwen_vl, tmp_path, lambda _: published if layout == "published" else inner)
+    if layout == "published":  # a flat config, and the processor's settings in files of their own
+        config = json.loads((folder / "config.json").read_text())
+        del config["text_config"]
+        config |= DECODER | {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+        (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e-5}))
+        (folder / "preprocessor_config.json").write_text(json.dumps({"min_pixels": 784, "max_pixels": 784 * 64}))
+        template = folder / "chat_template.jinja"
+        (folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+        template.write_text("the tokenizer's, which knows nothing of images")
+    messages = [{"role": "user", "content": [{"type": "image", "image": picture(0, 500, 300)}]}]
+    with small_llm(folder) as llm:
+        assert_same(llm.chat(messages, every_logprob())[0], plain_rig(qwen_vl).run(messages, every_logprob()))
+
+
+@pytest.mark.parametrize("name", ["Qwen2.5-VL-7B-Instruct", "Qwen3-8B"])
+def test_a_model_asks_for_exactly_the_published_tensors(name, monkeypatch):
+    checkpoint, asked = Checkpoint(shared(f"configs/{name}")), set()
+
+    def take(self, name, *shape):
+        asked.add(re.sub(r"(layers|blocks)\.\d+", r"\1.N", self._prefix + name))
+        return torch.empty(shape, device="meta")
+
+    monkeypatch.setattr(Weights, "take_as_stored", take)
+    family = find_family(checkpoint)
+    family(checkpoint, Weights(None, torch.device("cpu"), torch.bfloat16))
+    listed = (checkpoint.folder / "tensor-names.txt").read_text().split()
+    assert {name.replace("mlp.0", "mlp.N").replace("mlp.2", "mlp.N") for name in asked} == {
+        family.tensor_name(name).replace("mlp.0", "mlp.N").replace("mlp.2", "mlp.N") for name in listed
+    }
+
+
+def test_the_benchmarks_shape_is_the_published_one(tmp_path):
+    write_qwen2_5_vl_7b(tmp_path)
+    ours, published = Checkpoint(tmp_path), Checkpoint(shared("configs/Qwen2.5-VL-7B-Instruct"))
+    for name, value in QWEN2_5_VL_7B.items():
+        assert value.items() <= published.raw_config[name].items() if isinstance(value, dict) else True
+        assert isinstance(value, dict) or value == published.raw_config[name]
+    assert ours.image_settings.items() <= published.image_settings.items()
+
+
+def test_qwens_published_chat_template(qwen_vl, tmp_path):
+    folder = copy_as_one_file(qwen_vl, tmp_path)
+    shutil.copy(shared("configs/Qwen2.5-VL-7B-Instruct/chat_template.json"), folder)
+    content = [{"type": "image", "image": picture(0, 56, 28)}, {"type": "text", "text": "<|image_pad|>?"}]
+    with small_llm(folder) as llm:
+        [output] = llm.chat([{"role": "user", "content": content}], every_logprob(1))
+    assert output.prompt_token_ids.count(SPECIAL["<|image_pad|>"]) == 2
+    assert qwen_vl.tokenizer.decode(output.prompt_token_ids).endswith(
+        "user\n<|vision_start|><|image_pad|><|image_pad|><|vision_end|><|image_pad|>?<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_weights_stored_in_16_bits_give_what_float32_copies_give(family, tmp_path):
+    """A CPU keeps such weights in 16 bits, and multiplies with another library."""
+    outputs = []
+    for dtype in (torch.bfloat16, torch.float32):
+
+        def rounded(tensors, dtype=dtype):
+            return {name: tensor.bfloat16().to(dtype) for name, tensor in tensors.items()}
+
+        with small_llm(copy_as_one_file(family, tmp_path / str(dtype), rounded)) as llm:
+            outputs += llm.generate(family.prompt("Look ", picture(0)), every_logprob())
+    assert_same(*outputs)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (
+            lambda tensors: {name: each for name, each in tensors.items() if "1.mlp.up" not in name},
+            "no tensor.*1.mlp.up",
+        ),
+        (lambda tensors: tensors | {"model.adapter.weight": torch.zeros(1)}, "doesn't use: model.adapter.weight"),
+        (lambda tensors: tensors | {"model.norm.weight": torch.zeros(5)}, r"'model.norm.weight' has shape \(5,\)"),
+    ],
+    ids=["missing", "unexpected", "misshapen"],
+)
+def test_tensors_must_agree_with_the_config(llama, tmp_path, change, cause):
+    with pytest.raises(ValueError, match=cause):
+        small_llm(copy_as_one_file(llama, tmp_path, change))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel. Supported: " + ", ".join(FAMILIES)),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+    ],
+)
+def test_an_unsupported_config_is_refused(llama, tmp_path, changes, cause):
+    edit_json(copy_as_one_file(llama, tmp_path) / "config.json", **changes)
+    with pytest.raises(ValueError, match=cause):
+        small_llm(tmp_path)
+
+
+def test_missing_files_are_named(llama, tmp_path):
+    with pytest.raises(ValueError, match="is not a folder"):
+        LLM(tmp_path / "absent")
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        LLM(tmp_path)
+    (copy_as_one_file(llama, tmp_path) / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"Can't read the weights model\.safetensors"):
+        small_llm(tmp_path)
+    with small_llm(tmp_path, load_format="dummy") as llm:
+        assert len(llm.generate("Hi", every_logprob(3))[0].outputs[0].token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"dtype": "int4"}, {"device": "tpu"}, {"device": "cuda:99"}, {"block_size": 0}, {"load_format": "gguf"}),
+        *({"max_model_len": 5000}, {"max_model_len": 500, "kv_cache_tokens": 100}, {"tensor_parallel_size": 0}),
+        {"mm_processor_kwargs": {"zoom": 2}},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_refused_by_name(qwen_vl, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        small_llm(qwen_vl, **options)
