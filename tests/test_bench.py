@@ -33,14 +33,12 @@ def test_tower_floors_count_what_torch_counts(families):
 
 def test_the_decoders_floor_counts_what_torch_counts(llama):
     def token_by_token():
-        cache = None
-        for index in range(12):
-            step = llama.model.model(torch.tensor([[1]]), past_key_values=cache, use_cache=True)
-            cache = step.past_key_values
-            if index >= 8:
-                llama.model.lm_head(step.last_hidden_state)
+        prompt = torch.ones(1, 9, dtype=torch.long)
+        llama.model.generate(prompt, min_new_tokens=4, max_new_tokens=4, prefill_chunk_size=1)
 
-    assert DecoderWork(llama.model.config, 4).flops(9, 4) == pytest.approx(count_flops(token_by_token), rel=1e-3)
+    unused_logits = 8 * 2 * llama.model.lm_head.weight.numel()  # after each of the prompt's tokens but the last
+    counted = count_flops(token_by_token) - unused_logits
+    assert DecoderWork(llama.model.config, 4).flops(9, 4) == pytest.approx(counted, rel=1e-3)
 
 
 def test_the_7b_floors(tmp_path):

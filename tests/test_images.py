@@ -126,6 +126,6 @@ def test_resizing_in_bands_is_pillows_to_the_bit(monkeypatch, resample):
     monkeypatch.setattr(resize, "NUM_BANDS", 5)
     monkeypatch.setattr(resize, "MIN_BANDED_SIDE", 5)
     rng = np.random.default_rng(0)
-    for height, width, *size in [*rng.integers(5, 300, (40, 4)).tolist(), (50, 60, 60, 70), (50, 60, 70, 50)]:
+    for height, width, *size in [*rng.integers(5, 300, (400, 4)).tolist(), (50, 60, 60, 70), (50, 60, 70, 50)]:
         image = Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
         assert resize.resize(image, tuple(size), resample) == image.resize(size, resample)

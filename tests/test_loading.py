@@ -50,24 +50,22 @@ def test_a_model_asks_for_exactly_the_published_tensors(name, monkeypatch):
     checkpoint, asked = Checkpoint(shared(f"configs/{name}")), set()
 
     def take(self, name, *shape):
-        asked.add(re.sub(r"(layers|blocks)\.\d+", r"\1.N", self._prefix + name))
+        asked.add(re.sub(r"\.\d+\.", ".N.", self._prefix + name))
         return torch.empty(shape, device="meta")
 
     monkeypatch.setattr(Weights, "take_as_stored", take)
     family = find_family(checkpoint)
     family(checkpoint, Weights(None, torch.device("cpu"), torch.bfloat16))
     listed = (checkpoint.folder / "tensor-names.txt").read_text().split()
-    assert {name.replace("mlp.0", "mlp.N").replace("mlp.2", "mlp.N") for name in asked} == {
-        family.tensor_name(name).replace("mlp.0", "mlp.N").replace("mlp.2", "mlp.N") for name in listed
-    }
+    assert asked == {family.tensor_name(name) for name in listed}
 
 
 def test_the_benchmarks_shape_is_the_published_one(tmp_path):
     write_qwen2_5_vl_7b(tmp_path)
     ours, published = Checkpoint(tmp_path), Checkpoint(shared("configs/Qwen2.5-VL-7B-Instruct"))
     for name, value in QWEN2_5_VL_7B.items():
-        assert value.items() <= published.raw_config[name].items() if isinstance(value, dict) else True
-        assert isinstance(value, dict) or value == published.raw_config[name]
+        theirs = published.raw_config[name]
+        assert value.items() <= theirs.items() if isinstance(value, dict) else value == theirs
     assert ours.image_settings.items() <= published.image_settings.items()
 
 

@@ -17,10 +17,11 @@ _workers = ThreadPoolExecutor(NUM_CORES, thread_name_prefix="inlaid-resize")
 def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Image:
     """Pillow resizes each row, rounds, then resizes each column, so bands of either are independent."""
     width, height = size
-    is_strip = max(image.size) > 16 * min(image.size)  # for a tall one, Pillow may do the columns first
+    # Some versions of Pillow do the columns first for a tall strip, or when the height shrinks far more than the width.
+    rows_come_first = image.height <= 16 * image.width and image.height - height <= max(0, 2 * (image.width - width))
     if image.size == size:
         return image
-    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE or is_strip:
+    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE or not rows_come_first:
         return image.resize(size, resample)
     halfway, resized = Image.new(image.mode, (width, image.height), None), Image.new(image.mode, size, None)
 
