@@ -134,8 +134,10 @@ def test_full_size_serves_in_24_gb(tmp_path, large_gpu):
     torch.cuda.set_per_process_memory_fraction(24e9 / torch.cuda.mem_get_info()[1])
     try:
         with LLM(tmp_path, load_format="dummy") as llm:
+            torch.cuda.reset_peak_memory_stats()
             outputs = llm.generate(prompts, params)
             print(llm._capacity, f"peak {torch.cuda.max_memory_reserved() / 1e9:.2f} GB")
+            assert torch.cuda.max_memory_reserved() <= 0.9 * 24e9  # gpu_memory_utilization
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert [len(output.outputs[0].token_ids) for output in outputs] == [64] * len(prompts)

@@ -50,7 +50,7 @@ def test_a_model_asks_for_exactly_the_published_tensors(name, monkeypatch):
     checkpoint, asked = Checkpoint(shared(f"configs/{name}")), set()
 
     def take(self, name, *shape):
-        asked.add(re.sub(r"\.\d+\.", ".N.", self._prefix + name))
+        asked.add(re.sub(r"(layers|blocks)\.\d+", r"\1.N", self._prefix + name))
         return torch.empty(shape, device="meta")
 
     monkeypatch.setattr(Weights, "take_as_stored", take)

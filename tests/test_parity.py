@@ -39,6 +39,14 @@ def test_the_triton_kernels_match_transformers_too(family, interpreted):
         assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
 
 
+def test_an_mlp_run_in_slices_matches(qwen_vl, monkeypatch):
+    monkeypatch.setattr("inlaid.layers.mlp.MAX_ROWS", 7)
+    prompt = assorted_prompts(qwen_vl)[2]
+    with small_llm(qwen_vl) as llm:
+        [output] = llm.generate(prompt, every_logprob())
+    assert error_against_reference(qwen_vl, output, prompt) < LIKE_REFERENCE
+
+
 def test_parity_fails_for_another_image(vision_family):
     with small_llm(vision_family) as llm:
         [output] = llm.generate(vision_family.prompt(picture(0), "What?"), every_logprob())

@@ -1,7 +1,7 @@
 """Builds a validated `Prompt` from what a caller sent. Safe to call from several threads."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ class Intake:
         num_tokens = len(token_ids) - len(places)
         for source, name, low_detail in images:
             options = processor.resolve_options([*layers, processor.low_detail]) if low_detail else usual
-            with _naming(name):
+            with _Naming(name):
                 opened.append((open_image(source), options))
                 num_tokens += self._plan(processor, *opened[-1]).num_rows
             self._check_length(num_tokens, "at least ")
@@ -105,7 +105,7 @@ class Intake:
         parts: list[Part] = [first]
         for (_, name, _), run in zip(images, runs, strict=True):
             image, options = opened.pop(0)
-            with _naming(name):
+            with _Naming(name):
                 image = decode_image(image)
                 plan = self._plan(processor, image, options)  # it may have been turned
             pixels = processor.pixels(image, plan)
@@ -149,9 +149,12 @@ class Intake:
             )
 
 
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{name}: {str(error).rstrip('.')}.") from error
+class _Naming(AbstractContextManager[Any]):
+    """Puts an item's name before an error about it. A generator would tie the error's frames into a cycle."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InvalidRequest):
+            error.args = (f"{self._name}: {str(error).rstrip('.')}.",)

@@ -8,6 +8,7 @@ from inlaid.layers.linear import linear
 from inlaid.layers.weights import Weights
 
 WIDTH_MULTIPLE = 16  # cuBLAS runs at half speed on a width such as 3,420
+MAX_ROWS = 32768  # at once; the inner activations of a huge image would take memory from the KV cache
 GELU_APPROXIMATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
 
 
@@ -25,6 +26,8 @@ class GatedMLP:
         self.down = linear(weights, inner, {"down_proj": width}, bias=bias, pad_in=padding, few_rows=few_rows)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[0] > MAX_ROWS:
+            return torch.cat([self(rows) for rows in x.split(MAX_ROWS)])
         return self.down(silu_and_mul(self.gate_up(x)))
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +22,8 @@ logger = logging.getLogger("inlaid")
 
 GIB = 2**30
 CPU_CACHE_SHARE, CPU_CACHE_LIMIT = 0.25, 4 * GIB
-GPU_HEADROOM = GIB // 2  # for the graphs, and for blocks that the allocator can't reuse
+GPU_HEADROOM = GIB // 2  # for the graphs and small blocks
+FRAGMENTATION = 1.3  # room for the gaps between a step's tensors
 
 
 def gpu_budget(device: torch.device, utilization: float) -> int:
@@ -39,7 +41,8 @@ def start_runner(
     capacity = _capacity_without_pages(model, processor, config, device)
     largest = processor.images.blank(capacity.max_item_patches) if processor.images else None
     if device.type == "cuda":
-        free_bytes = budget - _measure_peak(model, capacity, device, dtype, largest) - GPU_HEADROOM
+        resting_bytes, step_bytes = _measure_memory(model, capacity, device, dtype, largest)
+        free_bytes = budget - resting_bytes - step_bytes - GPU_HEADROOM
     else:
         free_bytes = int(min(psutil.virtual_memory().available * CPU_CACHE_SHARE, CPU_CACHE_LIMIT))
     token_bytes = sum(math.prod(shape) for shape in model.cache_shapes) * dtype.itemsize
@@ -49,7 +52,9 @@ def start_runner(
     if device.type == "cuda":
         if not config.enforce_eager and uses_triton(device):
             runner.graphs = DecodeGraphs(model, runner.builder, min(capacity.max_num_seqs, capacity.max_step_tokens))
-        _rehearse(runner, capacity, largest)  # leaves the allocator holding its largest blocks, and proves the fit
+        # The allocator keeps this one block and carves every step from it. Left alone, it keeps a block of each size.
+        torch.empty(step_bytes, dtype=torch.uint8, device=device)
+        _rehearse(runner, capacity, largest)  # proves the fit
     return runner, capacity
 
 
@@ -98,22 +103,27 @@ def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int, 
     return replace(capacity, num_pages=num_pages, max_model_len=min(capacity.max_model_len, num_tokens))
 
 
-def _measure_peak(
+def _measure_memory(
     model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype, largest: Media | None
-) -> int:
-    """The bytes reserved in the heaviest step, with everything allocated but the KV cache."""
+) -> tuple[int, int]:
+    """The bytes reserved between steps, with no KV cache, and the bytes to set aside for the heaviest step."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     try:
-        _rehearse(Runner(model, capacity, device, dtype), capacity, largest)
+        runner = Runner(model, capacity, device, dtype)
+        _run_step(runner, capacity, Sampling(max_tokens=1), [1])  # cuBLAS's workspace mustn't pin a large block
+        _rehearse(runner, capacity, largest)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "The GPU has no room for the largest step. Lower max_num_batched_tokens, max_num_seqs, "
             "max_encoder_patches or the largest image (mm_processor_kwargs)."
         ) from error
-    peak = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()
-    return peak
+    resting_bytes = torch.cuda.memory_reserved(device)
+    peak_bytes = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    del runner
+    torch.cuda.empty_cache()
+    return resting_bytes, int(peak_bytes * FRAGMENTATION)
 
 
 def _rehearse(runner: Runner, capacity: Capacity, largest: Media | None) -> None:
@@ -126,12 +136,14 @@ def _rehearse(runner: Runner, capacity: Capacity, largest: Media | None) -> None
     for _ in range(num_sequences):
         lengths.append(min(1 + num_spare, capacity.max_model_len))
         num_spare -= lengths[-1] - 1
-    for sampling, step_lengths in ((costly, lengths), (Sampling(max_tokens=1), [1])):
-        chunks, admitted = [], []
-        for row, length in enumerate(step_lengths):
-            prompt = Prompt(b"", np.zeros(length, np.int32))
-            pages = np.full(cdiv(length, capacity.page_size), capacity.num_pages, np.int32).tobytes()
-            chunks.append(Chunk(row, row, prompt, sampling, 0, length, [0] * length, pages, True, range(0)))
-            admitted.append(Admission(row, prompt, sampling, []))
-        runner.launch(Step(chunks, admitted))
-    torch.cuda.synchronize()
+    _run_step(runner, capacity, costly, lengths)
+
+
+def _run_step(runner: Runner, capacity: Capacity, sampling: Sampling, lengths: Sequence[int]) -> None:
+    chunks, admitted = [], []
+    for row, length in enumerate(lengths):
+        prompt = Prompt(b"", np.zeros(length, np.int32))
+        pages = np.full(cdiv(length, capacity.page_size), capacity.num_pages, np.int32).tobytes()
+        chunks.append(Chunk(row, row, prompt, sampling, 0, length, [0] * length, pages, True, range(0)))
+        admitted.append(Admission(row, prompt, sampling, []))
+    runner.launch(Step(chunks, admitted)).results()

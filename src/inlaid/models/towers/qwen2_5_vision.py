@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.backend import to_device
-from inlaid.kernels.rotary import rotate
-from inlaid.kernels.segment_attention import plan_segments, segment_attention
+from inlaid.kernels.rotary import Rotation, rotate
+from inlaid.kernels.segment_attention import SegmentPlan, plan_segments, segment_attention
 from inlaid.layers.linear import linear
 from inlaid.layers.mlp import GatedMLP, GeluMLP
 from inlaid.layers.norm import Norm
@@ -49,6 +49,12 @@ class VisionBlock:
         self.out = linear(weights / "attn", width, {"proj": width}, bias=True)
         self.mlp_norm = Norm(weights / "norm2", width, NORM_EPS)
         self.mlp = GatedMLP(weights / "mlp", width, config.intermediate_size, config.hidden_act, bias=True)
+        self.num_heads = config.num_heads
+
+    def attend(self, x: Tensor, rotation: Rotation, plan: SegmentPlan) -> Tensor:
+        qkv = self.qkv(x).view(len(x), 3 * self.num_heads, -1)
+        rotate(qkv, rotation, self.num_heads)
+        return self.out(segment_attention(qkv, plan))
 
 
 class Qwen25Vision:
@@ -93,9 +99,8 @@ class Qwen25Vision:
         patches = cells[order].flatten(0, 1).repeat(1, 1, self.num_frames)  # a still is the same frame, repeated
         stream, delta = self.embed(self.scaler(patches)), None  # [patches, width]
         for index, block in enumerate(self.blocks):
-            qkv = block.qkv(block.attention_norm(stream, delta)).view(len(stream), 3 * self.num_heads, -1)
-            rotate(qkv, rotation, self.num_heads)
-            delta = block.out(segment_attention(qkv, by_image if index in self.full_blocks else by_window))
+            plan = by_image if index in self.full_blocks else by_window
+            delta = block.attend(block.attention_norm(stream, delta), rotation, plan)
             delta = block.mlp(block.mlp_norm(stream, delta))
         rows = self.merger(self.norm(stream, delta).view(len(order), -1))
         return torch.empty_like(rows).index_copy_(0, order, rows)
