@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from inlaid.kernels import backend, paged_attention
 from inlaid.kernels.activation import silu_and_mul
+from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.norm import add_norm
 from inlaid.kernels.penalties import SETTINGS, adjust_logits
@@ -40,6 +41,7 @@ def launch_everything(dtype):
     adjust_logits(scores.to(dtype), rows, torch.zeros(1, len(SETTINGS)), scores.int(), scores)
     draw(scores, rows)
     draw(scores, None)
+    resize_bicubic(zeros(5, 5, 3, dtype=torch.uint8), 7, 7)
 
 
 def main(capability):

@@ -12,9 +12,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import DEVICE
+from PIL import Image
 
 from inlaid.kernels import backend, paged_attention
 from inlaid.kernels.activation import silu_and_mul
+from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.norm import add_norm
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adjust_logits
@@ -123,6 +125,18 @@ def test_segment_attention(dtype, head_size, lengths):
     qkv = random(sum(lengths), 3 * 2, head_size, dtype=dtype)
     expected = torch.cat([attend(*segment.chunk(3, 1)) for segment in qkv.split(lengths)])
     assert_close(segment_attention(qkv, plan_segments(np.array(lengths), qkv.device)), expected)
+
+
+def test_bicubic_is_pillows_to_the_bit(form):
+    rng = np.random.default_rng(0)
+    sizes = [*rng.integers(1, 50, (12, 4)).tolist(), (1, 1, 28, 28), (9, 30, 9, 28), (9, 9, 9, 9), (2, 1024, 3, 1036)]
+    for old_height, old_width, height, width in sizes + [(1024, 1024, 1036, 1036)] * (DEVICE == "cuda"):
+        pixels = rng.integers(0, 256, (old_height, old_width, 3), np.uint8)
+        halfway = Image.fromarray(pixels).resize((width, old_height), Image.Resampling.BICUBIC)
+        expected = halfway.resize((width, height), Image.Resampling.BICUBIC)
+        np.testing.assert_array_equal(
+            resize_bicubic(torch.tensor(pixels, device=DEVICE), height, width).cpu(), expected
+        )
 
 
 def test_adjust_logits(form):

@@ -67,7 +67,7 @@ def test_a_warm_engine_tells_near_twins_apart(vision_family, seed):
     items = [rig.intake.from_prompt(prompt).spans[0].media for prompt in prompts]
     for one in items:
         for other in items:
-            assert (one.key == other.key) == np.array_equal(one.data, other.data)
+            assert (one.key == other.key) == (one.grid == other.grid and np.array_equal(one.data, other.data))
 
 
 def test_the_same_picture_hits_however_it_arrives(vision_family, tmp_path):

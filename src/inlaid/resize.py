@@ -14,14 +14,17 @@ MIN_BANDED_SIDE = 512
 _workers = ThreadPoolExecutor(NUM_CORES, thread_name_prefix="inlaid-resize")
 
 
+def rows_come_first(image: Image.Image, size: tuple[int, int]) -> bool:
+    """In every version of Pillow. Some start with the columns of a tall strip, or if the height shrinks far more."""
+    return image.height <= 16 * image.width and image.height - size[1] <= max(0, 2 * (image.width - size[0]))
+
+
 def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Image:
     """Pillow resizes each row, rounds, then resizes each column, so bands of either are independent."""
     width, height = size
-    # Some versions of Pillow do the columns first for a tall strip, or when the height shrinks far more than the width.
-    rows_come_first = image.height <= 16 * image.width and image.height - height <= max(0, 2 * (image.width - width))
     if image.size == size:
         return image
-    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE or not rows_come_first:
+    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE or not rows_come_first(image, size):
         return image.resize(size, resample)
     halfway, resized = Image.new(image.mode, (width, image.height), None), Image.new(image.mode, size, None)
 

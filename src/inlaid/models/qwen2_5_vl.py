@@ -16,7 +16,7 @@ from inlaid.models.text import Qwen2
 from inlaid.models.towers.pixels import PixelScaler
 from inlaid.models.towers.qwen2_5_vision import Qwen25Vision
 from inlaid.prompt import Media, Span
-from inlaid.resize import resize
+from inlaid.resize import resize, rows_come_first
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 MOST_PIXELS = 2**40  # only keeps the arithmetic in range; the engine's own limits are far lower
@@ -39,7 +39,10 @@ class PixelRange(NamedTuple):
 
 
 class QwenImages(ImageProcessor):
-    """An item is [height, width, 3], with a `grid` of (rows, columns) of cells, one token each."""
+    """An item is [height, width, 3], with a `grid` of (rows, columns) of cells, one token each.
+
+    The tower resizes it to fit the grid, unless that has been done here.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision, settings = checkpoint.config.vision_config, checkpoint.image_settings
@@ -69,14 +72,18 @@ class QwenImages(ImageProcessor):
         return ImagePlan(((columns * cell, rows * cell),), (rows, columns), num_cells, num_cells * self.cell_patches)
 
     def pixels(self, image: Image.Image, plan: ImagePlan) -> np.ndarray:
-        return np.array(resize(image, plan.sizes[0], self.resample))
+        [size] = plan.sizes
+        saves_memory = image.width * image.height > 2 * math.prod(size)
+        if saves_memory or self.resample != Image.Resampling.BICUBIC or not rows_come_first(image, size):
+            image = resize(image, size, self.resample)
+        return np.array(image)
 
     def max_patches(self, options: PixelRange) -> int:
         return options.most // self.cell_size**2 * self.cell_patches
 
     def blank(self, num_patches: int) -> Media:
         side = math.ceil(math.sqrt(num_patches / self.cell_patches))
-        shape = (side * self.cell_size, side * self.cell_size, 3)
+        shape = (side * self.cell_size + 1, side * self.cell_size + 1, 3)  # so that it is resized
         return blank_image(shape, (side, side), side * side, side * side * self.cell_patches)
 
 
@@ -116,4 +123,4 @@ class Qwen25VL(Qwen2):
         return [axis for axis, count in enumerate(sections) for _ in range(count)]
 
     def encode(self, items: Sequence[Media]) -> Tensor:
-        return self.tower([item.data for item in items])
+        return self.tower(items)

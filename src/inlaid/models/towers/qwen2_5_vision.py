@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.backend import to_device
+from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.rotary import Rotation, rotate
 from inlaid.kernels.segment_attention import SegmentPlan, plan_segments, segment_attention
 from inlaid.layers.linear import linear
@@ -17,6 +18,7 @@ from inlaid.layers.norm import Norm
 from inlaid.layers.rotary import Rotary, rotary_frequencies
 from inlaid.layers.weights import Weights
 from inlaid.models.towers.pixels import PixelScaler
+from inlaid.prompt import Media
 
 NORM_EPS = 1e-6
 ROPE_THETA = 10000.0
@@ -79,13 +81,9 @@ class Qwen25Vision:
         merged = width * self.merge**2
         self.merger = GeluMLP(weights / "merger.mlp", ("0", "2"), (merged, merged, config.out_hidden_size), "gelu")
 
-    def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
-        """uint8 [height, width, 3] each, to a row for each cell, image by image in row-major order."""
-        cell_size = self.merge * self.patch_size
-        layouts = [
-            _windows(len(image) // cell_size, image.shape[1] // cell_size, self.merge, self.window_side)
-            for image in images
-        ]
+    def __call__(self, items: Sequence[Media]) -> Tensor:
+        """A row for each cell, item by item in row-major order."""
+        layouts = [_windows(*item.grid, self.merge, self.window_side) for item in items]
         num_cells = np.array([len(layout.cells) for layout in layouts])
         firsts = np.cumsum(num_cells) - num_cells
         order = to_device(
@@ -95,7 +93,7 @@ class Qwen25Vision:
         by_window = plan_segments(np.concatenate([layout.lengths for layout in layouts]), self.device)
         by_image = plan_segments(num_cells * self.merge**2, self.device)
 
-        cells = torch.cat([self._cut_into_cells(to_device(image, self.device)) for image in images])
+        cells = torch.cat([self._cut_into_cells(item) for item in items])
         patches = cells[order].flatten(0, 1).repeat(1, 1, self.num_frames)  # a still is the same frame, repeated
         stream, delta = self.embed(self.scaler(patches)), None  # [patches, width]
         for index, block in enumerate(self.blocks):
@@ -105,8 +103,9 @@ class Qwen25Vision:
         rows = self.merger(self.norm(stream, delta).view(len(order), -1))
         return torch.empty_like(rows).index_copy_(0, order, rows)
 
-    def _cut_into_cells(self, image: Tensor) -> Tensor:
+    def _cut_into_cells(self, item: Media) -> Tensor:
         """To [cells, patches in a cell, 3, pixels in a patch]."""
         merge, patch = self.merge, self.patch_size
+        image = resize_bicubic(to_device(item.data, self.device), *(cells * merge * patch for cells in item.grid))
         split = image.view(len(image) // (merge * patch), merge, patch, -1, merge, patch, 3)
         return split.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, merge * merge, 3, patch * patch)
