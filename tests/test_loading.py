@@ -53,7 +53,7 @@ def test_a_model_asks_for_exactly_the_published_tensors(name, monkeypatch):
         asked.add(re.sub(r"(layers|blocks)\.\d+", r"\1.N", self._prefix + name))
         return torch.empty(shape, device="meta")
 
-    monkeypatch.setattr(Weights, "take_as_stored", take)
+    monkeypatch.setattr(Weights, "borrow", take)
     family = find_family(checkpoint)
     family(checkpoint, Weights(None, torch.device("cpu"), torch.bfloat16))
     listed = (checkpoint.folder / "tensor-names.txt").read_text().split()

@@ -15,7 +15,7 @@ IS_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 def prepare_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, few_rows: bool) -> Product:
     """The function `x @ weight.T + bias` in `dtype`. `few_rows` says that reading the weight will be the cost."""
     stored_in_16_bits = weight.element_size() == 2
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    weight, bias = weight.to(dtype, copy=weight.is_cpu), None if bias is None else bias.to(dtype)  # not the file's view
     if weight.is_cpu and IS_X86 and dtype == torch.float32:
         if few_rows and stored_in_16_bits and _fits_fbgemm(weight):  # float16 weights, float32 arithmetic
             return partial(_fbgemm_product, torch.ops.quantized.linear_prepack_fp16(weight, bias))

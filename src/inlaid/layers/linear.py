@@ -29,7 +29,7 @@ def linear(
     matrices: list[Tensor] = []
     biases: list[Tensor] = []
     for name, width in outputs.items():
-        matrix = weights.take_as_stored(f"{name}.weight", width, *shape).flatten(1)
+        matrix = weights.borrow(f"{name}.weight", width, *shape).flatten(1)
         matrices.append(F.pad(matrix, (0, pad_in, 0, pad_out)) if pad_in or pad_out else matrix)
         if bias:
             biases.append(F.pad(weights.take(f"{name}.bias", width), (0, pad_out)))

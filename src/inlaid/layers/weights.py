@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -37,9 +39,10 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor on the device, in the model's dtype."""
-        return self.take_as_stored(name, *shape).to(self.dtype)
+        return self.borrow(name, *shape).to(self.dtype, copy=self.device.type == "cpu")
 
-    def take_as_stored(self, name: str, *shape: int) -> Tensor:
+    def borrow(self, name: str, *shape: int) -> Tensor:
+        """The tensor on the device, in its stored dtype. On a CPU it is a view of the file, so keep only a copy."""
         name = self._prefix + name
         if self._readers is None:
             is_gain = len(shape) == 1 and name.endswith("weight")
@@ -51,15 +54,18 @@ class Weights:
         if tensor.shape != shape:
             raise ValueError(f"Tensor {name!r} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
         self._unread.discard(name)
-        return tensor.to(self.device, copy=True)  # never a view of the file
+        return tensor.to(self.device)
 
     def numbered(self, count: int, build: Callable[[Weights], Layer]) -> list[Layer]:
-        """The layers under the names 0 to `count - 1`. A CPU builds several at once, since packing is slow."""
-        each = [self / index for index in range(count)]
+        """The layers under the names 0 to `count - 1`."""
+        return self.build_all([partial(build, self / index) for index in range(count)])
+
+    def build_all(self, builders: Sequence[Callable[[], Layer]]) -> list[Layer]:
+        """A CPU builds several at once, since packing is slow."""
         if self._readers is None or self.device.type != "cpu":
-            return list(map(build, each))
+            return [build() for build in builders]
         with ThreadPoolExecutor(min(8, torch.get_num_threads())) as workers:
-            return list(workers.map(build, each))
+            return list(workers.map(operator.call, builders))
 
     def check_all_taken(self) -> None:
         if self._unread:

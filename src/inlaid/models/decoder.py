@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inlaid.kernels.matmul import prepare_product
+from inlaid.kernels.matmul import Product, prepare_product
 from inlaid.layers.attention import SelfAttention
 from inlaid.layers.batch import Batch
 from inlaid.layers.linear import linear
@@ -61,15 +61,20 @@ class Decoder(Model):
         self.rotary = Rotary(frequencies, self.rotary_axes(config, head_size // 2), weights.device, scale)
 
         body = weights / self.prefix
-        embedding = body.take_as_stored("embed_tokens.weight", self.vocab_size, width)
-        self.embedding = embedding.to(weights.dtype)
-        build = partial(DecoderLayer, config, head_size=head_size, qkv_bias=self.qkv_bias, head_norm=self.head_norm)
-        self.layers = (body / "layers").numbered(config.num_hidden_layers, build)
-        self.norm = Norm(body / "norm", width, config.rms_norm_eps)
+        embedding = body.borrow("embed_tokens.weight", self.vocab_size, width)
+        narrower = min(weights.dtype, embedding.dtype, key=lambda dtype: dtype.itemsize)
+        self.embedding = embedding.to(narrower, copy=embedding.is_cpu)
+        self.dtype = weights.dtype
         if "lm_head.weight" not in weights and getattr(checkpoint.config, "tie_word_embeddings", False):
-            self.head = prepare_product(embedding, None, weights.dtype, few_rows=True)
+            head = partial(prepare_product, self.embedding, None, weights.dtype, few_rows=True)
         else:
-            self.head = linear(weights, width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
+            head = partial(linear, weights, width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
+        build = partial(DecoderLayer, config, head_size=head_size, qkv_bias=self.qkv_bias, head_norm=self.head_norm)
+        layers = partial((body / "layers").numbered, config.num_hidden_layers, build)
+        parts: list[Any] = weights.build_all([head, layers])
+        self.head: Product = parts[0]
+        self.layers: list[DecoderLayer] = parts[1]
+        self.norm = Norm(body / "norm", width, config.rms_norm_eps)
         self.cache_shapes = [layer.attention.cache_shape for layer in self.layers]
 
     @staticmethod
@@ -82,7 +87,7 @@ class Decoder(Model):
         return [0] * num_frequencies
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embedding.index_select(0, token_ids)
+        return self.embedding.index_select(0, token_ids).to(self.dtype)
 
     def forward(self, batch: Batch) -> Tensor:
         rotation = self.rotary(batch.positions)
