@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from inlaid.errors import EngineError, InvalidRequest
+from inlaid.gc_pause import gc_paused
 from inlaid.outputs import CompletionOutput, Logprob, RequestOutput
 from inlaid.sampling_params import SamplingParams
 
@@ -28,4 +29,5 @@ _NEED_TORCH = {"LLM": "inlaid.llm", "AsyncLLM": "inlaid.async_llm"}  # imported 
 def __getattr__(name: str) -> Any:
     if name not in _NEED_TORCH:
         raise AttributeError(f"module 'inlaid' has no attribute {name!r}")
-    return getattr(import_module(_NEED_TORCH[name]), name)
+    with gc_paused():
+        return getattr(import_module(_NEED_TORCH[name]), name)

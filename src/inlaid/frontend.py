@@ -15,6 +15,7 @@ from inlaid.config import EngineConfig
 from inlaid.engine import Engine
 from inlaid.engine_thread import EngineThread
 from inlaid.errors import InvalidRequest
+from inlaid.gc_pause import gc_paused
 from inlaid.inputs.intake import Intake
 from inlaid.inputs.requests import RequestFactory
 from inlaid.models.checkpoint import Checkpoint
@@ -27,6 +28,7 @@ NUM_INTAKE_THREADS = 8
 
 
 class Frontend:
+    @gc_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Load `model`, a hub name or a folder. The options are listed in docs/python-api.md."""
         config = EngineConfig(**options)

@@ -44,7 +44,7 @@ def ask(
             raise typer.BadParameter(f"There is no file {file!r}. A question of several words needs quotes.")
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature)
 
-    from inlaid.async_llm import AsyncLLM
+    from inlaid import AsyncLLM
     from inlaid.models.registry import choose_device
 
     left_to_us = detail is Detail.AUTO and not options["mm_processor_kwargs"]
