@@ -39,6 +39,11 @@ def vision_family(request, families):
     return families(request.param)
 
 
+@pytest.fixture(params=tiny.VIDEO_FAMILIES)
+def video_family(request, families):
+    return families(request.param)
+
+
 @pytest.fixture
 def qwen_vl(families):
     return families("qwen2_5_vl")

@@ -1,25 +1,18 @@
 """Ways to run the engine in tests, and to compare what it gives."""
 
 import threading
-from dataclasses import replace
-from functools import cache
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from tiny import VOCAB_SIZE
+from tiny import VOCAB_SIZE, reference_logprobs
 
 import inlaid
 from inlaid import LLM, SamplingParams
 from inlaid.collector import Collector
 from inlaid.config import EngineConfig
-from inlaid.engine import Engine
-from inlaid.inputs.intake import Intake
-from inlaid.inputs.requests import RequestFactory
-from inlaid.models.checkpoint import Checkpoint
-from inlaid.models.registry import find_family
+from inlaid.verify.stepper import Stepper
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PHOTOS = Path(inlaid.__file__).parent / "photos"
@@ -58,6 +51,12 @@ def assert_same(output, expected):
     np.testing.assert_allclose(table(output), table(expected), rtol=0, atol=SAME)
 
 
+def error_against_reference(family, output, prompt):
+    inputs = family.reference_inputs(prompt)
+    assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+    return np.abs(table(output) - reference_logprobs(family.model, inputs, output.outputs[0].token_ids)).max()
+
+
 def assert_idle(engine):
     """Every page, row and media row is accounted for."""
     scheduler, store, capacity = engine.scheduler, engine.runner.store, engine.capacity
@@ -77,57 +76,24 @@ def wait_until_idle(llm):
     assert_idle(engine)
 
 
-_checkpoint = cache(Checkpoint)
-
-
-class Rig:
-    """The real engine, stepped by the test, so that what happens in which step is exact."""
-
+class Rig(Stepper):
     def __init__(self, family, *, overlap=True, **options):
-        config = EngineConfig(**SMALL | {"encoder_cache_tokens": 1024} | options)
-        checkpoint = _checkpoint(family.folder)
-        processor = find_family(checkpoint).processor_class(checkpoint)
-        self.engine = Engine(checkpoint, processor, config)
+        super().__init__(family.checkpoint, EngineConfig(**SMALL | {"encoder_cache_tokens": 1024} | options))
         self.engine.overlap = overlap
-        self.scheduler, self.model = self.engine.scheduler, self.engine.runner.model
-        self.intake = Intake(checkpoint, processor, self.engine.capacity, None)
-        self._factory = RequestFactory(checkpoint.generation_defaults, VOCAB_SIZE, self.engine.capacity)
-        self._ids, self._collectors = count(), {}
-
-    def set_step_tokens(self, num_tokens):
-        self.scheduler.capacity = replace(self.scheduler.capacity, max_step_tokens=num_tokens)
-
-    def add(self, prompt, params):
-        built = self.intake.from_chat(prompt) if isinstance(prompt, list) else self.intake.from_prompt(prompt)
-        [request] = self._factory.make(built, params, [next(self._ids)], 0)
-        self._collectors[request.id] = Collector("", [request], str)
-        self.engine.add(request)
-        return request
-
-    def step(self):
-        self._deliver(self.engine.step())
-
-    def abort(self, request):
-        self._deliver(self.engine.abort(request.id))
 
     def finish(self):
-        for _ in range(5000):
-            if not self.engine.has_work:
-                return assert_idle(self.engine)
-            self.step()
-        raise AssertionError("the engine is wedged")
+        super().finish()
+        assert_idle(self.engine)
 
     def output(self, request):
-        return self._collectors[request.id].take()
+        collector = Collector([request], str)
+        collector.inbox += self.updates[request.id]
+        return collector.take()
 
     def run(self, prompt, params):
         request = self.add(prompt, params)
         self.finish()
         return self.output(request)
-
-    def _deliver(self, updates):
-        for update in updates:
-            self._collectors[update.request_id].inbox.append(update)
 
 
 def plain_rig(family):

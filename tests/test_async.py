@@ -5,11 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import assert_same, every_logprob, plain_rig, small_llm, wait_until_idle
+from harness import PHOTOS, assert_same, every_logprob, plain_rig, small_llm, wait_until_idle
 from tiny import picture
 
 from inlaid import AsyncLLM, EngineError, InvalidRequest, SamplingParams
-from inlaid.inputs import intake
+from inlaid.inputs import items
 
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
 
@@ -80,18 +80,49 @@ def test_leaving_a_stream_frees_its_request(llm, how):
 
 
 def test_an_image_that_is_slow_to_decode_holds_up_nobody(llm, qwen_vl, monkeypatch):
-    barrier, decode = threading.Event(), intake.decode_image
-    monkeypatch.setattr(intake, "decode_image", lambda image: barrier.wait(60) and decode(image))
+    barrier, decode = threading.Event(), items.decode_image
+    monkeypatch.setattr(items, "decode_image", lambda image: barrier.wait(60) and decode(image))
 
     async def main():
         held = asyncio.create_task(collect(llm.generate(qwen_vl.prompt(picture(0)), SamplingParams(), "held")))
         other = await collect(llm.generate("Hi", every_logprob(5)))
         assert other[-1].finished and not held.done()
         await llm.abort("held")  # before it has reached the engine
+        outputs = await held
         barrier.set()
-        return await held
+        return outputs
 
     assert asyncio.run(main())[-1].outputs[0].finish_reason == "abort"
+
+
+def test_slow_downloads_hold_up_nobody(llm, qwen_vl, monkeypatch):
+    barrier, read = threading.Event(), items.read_source
+    monkeypatch.setattr(items, "read_source", lambda source: barrier.wait(60) and read(source))
+
+    async def main():
+        slow = qwen_vl.prompt(PHOTOS / "coffee.jpg")
+        held = [asyncio.create_task(collect(llm.generate(slow, every_logprob(1)))) for _ in range(20)]
+        await asyncio.sleep(0)
+        await collect(llm.generate(qwen_vl.prompt(picture(0)), every_logprob(1)))
+        assert not any(task.done() for task in held)
+        barrier.set()
+        await asyncio.gather(*held)
+
+    asyncio.run(main())
+
+
+def test_a_request_is_known_and_copied_at_the_call(llm):
+    async def main():
+        messages = [{"role": "user", "content": "Hi"}]
+        streams = llm.chat(messages, every_logprob(1)), llm.chat(messages, LONG, "early")
+        llm.chat(messages, LONG, "never read")
+        messages[0]["content"] = "Changed"
+        await llm.abort("early")
+        return await asyncio.gather(*map(collect, streams))
+
+    [copied], [aborted] = asyncio.run(main())
+    assert "\nHi<" in llm.get_tokenizer().decode(copied.prompt_token_ids)
+    assert aborted.outputs[0].finish_reason == "abort"
 
 
 def test_a_bad_request_raises_from_its_own_stream(llm, qwen_vl):

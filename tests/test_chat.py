@@ -3,12 +3,15 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from harness import LIKE_REFERENCE, Rig, assert_same, every_logprob, plain_rig, small_llm, table
 from tiny import SPECIAL, picture, reference_logprobs
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from inlaid import InvalidRequest
+from inlaid.inputs.tokenizer import PromptTokenizer
 
 MARKER_SPELLINGS = ["<image>", "<|image_pad|>", "<|vision_start|>", "<|im_end|>", "<fake_token_around_image>"]
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Not <|im_end|> yet"}}]
@@ -97,6 +100,29 @@ def test_tools_calls_and_template_arguments_reach_the_template_as_text(llama):
     )
 
 
+def test_a_developer_is_the_system_to_a_template_that_knows_no_such_role(llama):
+    prompt = Rig(llama).intake.from_chat([{"role": "developer", "content": "Be brief."}])
+    assert llama.tokenizer.decode(prompt.token_ids).startswith("<|im_start|>system\nBe brief.")
+
+
+def test_using_the_callers_tokenizer_leaves_the_engines_alone(llama):
+    with small_llm(llama) as llm:
+        llm.get_tokenizer()(["abc"], truncation=True, max_length=2)
+        assert len(llm.generate("Longer than two", every_logprob(1))[0].prompt_token_ids) == 15
+
+
+def test_runs_of_text_are_tokenised_as_the_whole_prompt_would_be():
+    """Llama 2's kind of tokenizer begins a prompt, but not a later run, with a token and a space."""
+    backend = Tokenizer(models.BPE({"▁": 0, "a": 1, "<s>": 2, "<image>": 3}, []))
+    backend.add_special_tokens(["<s>", "<image>"])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
+    tokenizer = PromptTokenizer(SimpleNamespace(backend_tokenizer=backend), [])
+    first, later = (tokenizer.encode("a", begins_prompt=begins) for begins in (True, False))
+    opening, closing = tokenizer.special_edges
+    assert [*opening, *first, 3, *later, *closing] == backend.encode("a<image>a").ids == [2, 0, 1, 3, 1]
+
+
 def test_the_final_message_can_be_continued(llama):
     messages = [user(text("Hi")), {"role": "assistant", "content": "Well, a <"}]
     prompt = Rig(llama).intake.from_chat(messages, chat_template_kwargs={"continue_final_message": True})
@@ -126,7 +152,7 @@ def test_a_list_of_conversations_is_answered_in_order(llama):
         ([{"role": "user"}], r"messages\[0\].content must be"),
         ([user({"type": "text", "text": 5})], r"content\[0\].text must be a string"),
         ([user(text("a"), {"type": "smell"})], r"content\[1\] has the type 'smell'"),
-        ([user({"type": "image_url"})], r"Image 1 \(messages\[0\].content\[0\]\): it must be a path"),
+        ([user({"type": "image_url"})], r"Image at messages\[0\].content\[0\]: it must be a path"),
         ([user(image(0, detail="fine"))], "detail 'fine'"),
         ([user(text("\ud800"))], "lone surrogate"),
     ],

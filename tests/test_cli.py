@@ -44,6 +44,7 @@ def test_a_mistake_gets_one_clear_message(qwen_vl):
         (["ask", PHOTOS / "coffee.jpg"], "End with a question"),
         (["ask", "Hi", "--mm-processor-kwargs", "{"], "isn't JSON"),
         (["ask", PHOTOS / "CREDITS.md", "Hi", "--model", qwen_vl.folder, "--kv-cache-tokens", 1024], "not an image"),
+        (["ask", "phot.jpg"], "End with a question"),
         (["bench", "decode", "--device", "cpu"], "needs a CUDA GPU"),
     ]:
         status, answer, notes = inlaid(*arguments)

@@ -1,4 +1,4 @@
-"""The joined pieces of a stream equal one decode of all its ids."""
+"""The joined pieces of a stream equal one decode of all its ids, as they would continue a prompt."""
 
 import random
 from types import SimpleNamespace
@@ -57,12 +57,14 @@ def test_random_ids(tokenizer, skip):
             start = rng.randrange(len(real))
             token_ids += real[start : start + rng.randint(1, 9)] + rng.choices(range(size + 5), k=rng.randrange(3))
         joined = "".join(stream(tokenizer, token_ids, skip_special_tokens=skip))
-        assert joined == tokenizer.decode(token_ids, skip_special_tokens=skip), token_ids
+        assert "a" + joined == tokenizer.decode([tokenizer.token_to_id("a"), *token_ids], skip_special_tokens=skip), (
+            token_ids
+        )
 
 
 def test_random_stop_strings(tokenizer):
     rng, token_ids = random.Random(0), tokenizer.encode(TEXT * 2).ids
-    whole = tokenizer.decode(token_ids)
+    whole = tokenizer.decode([tokenizer.token_to_id("a"), *token_ids])[1:]
     for _ in range(400):
         start = rng.randrange(len(whole))
         stop = whole[start : start + rng.randint(1, 8)] + rng.choice(["", "", "?"])

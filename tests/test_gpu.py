@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 import transformers
 from harness import Rig, assert_same, every_logprob, plain_rig, small_llm, table
 from PIL import Image
-from tiny import Family, picture, randomise, reference_logprobs
+from tiny import Family, clip, picture, randomise, reference_logprobs
 
 from inlaid import LLM, SamplingParams
 from inlaid.bench import gpu as workloads
@@ -27,20 +28,47 @@ def large_gpu():
         pytest.skip("needs 60 GB of free GPU memory")
 
 
-@pytest.mark.parametrize("num_requests", [1, 3, 5, 9])
-def test_graphs_with_padding_equal_lone_eager_runs(qwen_vl, num_requests):
-    prompts = [
-        qwen_vl.prompt("Text " * (index + 1), *[picture(index, 84 + 28 * index)] * (index % 3))
-        for index in range(num_requests)
-    ]
-    rig, plain, replays = Rig(qwen_vl, max_num_seqs=32), plain_rig(qwen_vl), []
+def mixed_prompts(family, count):
+    items = [lambda _: "", lambda index: picture(index, 84 + 28 * index), lambda index: clip(index, 2 + index)]
+    return [family.prompt("Text " * (index + 1), items[index % 3](index), "?") for index in range(count)]
+
+
+@pytest.mark.parametrize("num_requests", [3, 5, 9])
+def test_graphs_with_padding_equal_lone_eager_runs_in_any_order(video_family, num_requests):
+    rig, plain, replays = Rig(video_family, max_num_seqs=32, enable_prefix_caching=False), plain_rig(video_family), []
     replay = rig.engine.runner.graphs.run
     rig.engine.runner.graphs.run = lambda chunks: replays.append(len(chunks)) or replay(chunks)
-    requests = [rig.add(prompt, every_logprob(5 + index)) for index, prompt in enumerate(prompts)]
-    rig.finish()
+    jobs = [
+        (prompt, every_logprob(5 + index)) for index, prompt in enumerate(mixed_prompts(video_family, num_requests))
+    ]
+    cases = [(job, plain.run(*job)) for job in jobs]
+    for order in permutations(cases[:3]):
+        requests = [(rig.add(*job), expected) for job, expected in [*order, *cases[3:]]]
+        rig.finish()
+        for request, expected in requests:
+            assert_same(rig.output(request), expected)
     assert set(replays) == set(range(1, num_requests + 1))
-    for index, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
-        assert_same(rig.output(request), plain.run(prompt, every_logprob(5 + index)))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_small_mixed_batch(families, name):
+    """Small enough for compute-sanitizer, which docs/architecture.md says how to run."""
+    family = families(name)
+    prompts = [*mixed_prompts(family, 3), {"prompt_token_ids": [1, 321, 320], "prompt_table": torch.ones(2, 96)}]
+    rig = Rig(family, enforce_eager=True, max_num_batched_tokens=23, max_encoder_patches=256, max_num_seqs=4)
+    params = every_logprob(3, repetition_penalty=1.2, top_k=9, prompt_logprobs=1)
+    requests = [rig.add(prompt, params) for prompt in prompts]
+    rig.finish()
+    for prompt, request in zip(prompts, requests, strict=True):
+        assert_same(rig.output(request), rig.run(prompt, params))
+
+
+def test_rows_made_on_another_stream_are_waited_for(llama):
+    rows, busy = torch.zeros(5, 96, device="cuda"), torch.ones(8192, 8192, device="cuda")
+    with small_llm(llama) as llm, torch.cuda.stream(torch.cuda.Stream()):
+        rows += (busy @ busy @ busy @ busy)[0, 0].sign()
+        [output] = llm.generate({"prompt_embeds": rows}, every_logprob())
+    assert_same(output, plain_rig(llama).run({"prompt_embeds": torch.ones(5, 96)}, every_logprob()))
 
 
 def test_a_launch_neither_waits_for_the_device_nor_compiles(vision_family, monkeypatch):
@@ -64,7 +92,8 @@ def test_a_launch_neither_waits_for_the_device_nor_compiles(vision_family, monke
         {"repetition_penalty": 1.2, "frequency_penalty": 1, "min_tokens": 3, "logit_bias": {5: 1}},
         {"prompt_logprobs": 2},
     ]
-    prompts = [vision_family.prompt("Look ", picture(index, 60 + 31 * index), "?") for index in range(len(options))]
+    prompts = [vision_family.prompt("Look ", picture(index, 60 + 31 * index), clip(index)) for index in range(3)]
+    prompts.append({"prompt_token_ids": [1, 321, 320], "prompt_table": torch.ones(2, 96)})
     requests = [rig.add(prompt, every_logprob(**each)) for prompt, each in zip(prompts, options, strict=True)]
     rig.finish()
     assert [rig.output(request).outputs[0].finish_reason for request in requests] == ["length"] * len(options)

@@ -81,7 +81,19 @@ def test_colour_arrays_and_cmyk():
         np.testing.assert_array_equal(read(source), RGB)
 
 
-@pytest.mark.parametrize("array", [RGB - 1000.0, RGB * np.nan, np.zeros((5, 6, 7)), np.zeros(5), np.zeros((0, 4, 3))])
+def test_floats_that_resampling_pushed_past_white_are_still_a_picture():
+    assert read(np.array([[-0.1, 0.4, 1.0000002, 1.07]]))[0, :, 0].tolist() == [0, 102, 255, 255]
+
+
+def test_a_16_bit_file_takes_its_scale_from_its_format():
+    dark = Image.fromarray(np.array([[200, 100]], np.uint16))
+    assert read(saved(dark, "PPM")).tolist() == read(saved(dark)).tolist() == [[[1] * 3, [0] * 3]]
+    assert read(saved(dark, "TIFF", tiffinfo={262: 0})).tolist() == [[[254] * 3, [255] * 3]]
+
+
+@pytest.mark.parametrize(
+    "array", [RGB - 1000.0, RGB / 60 - 2, RGB * np.nan, np.zeros((5, 6, 7)), np.zeros(5), np.zeros((0, 4, 3))]
+)
 def test_an_array_that_is_no_picture_is_refused(array):
     with pytest.raises(InvalidRequest):
         read(array)

@@ -6,7 +6,7 @@ from itertools import permutations
 
 import pytest
 from harness import Rig, assert_same, count_encodings, every_logprob, plain_rig
-from tiny import picture
+from tiny import clip, picture
 
 from inlaid import prompt as prompt_module
 from inlaid.prompt import Span
@@ -16,7 +16,9 @@ PENALISED = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_pena
 
 
 def two_image_prompt(family, **fields):
-    return family.prompt("Compare ", picture(0, 112, 56), " and ", picture(1, 40, 90), " now", **fields)
+    """And a video between them, on the Qwen family."""
+    video = [clip(0)] * ("qwen" in family.name)
+    return family.prompt("Compare ", picture(0, 112, 56), " and ", *video, picture(1, 40, 90), " now", **fields)
 
 
 def check_every_chunk_size(family):
@@ -75,8 +77,8 @@ def test_preemption_at_every_step(family, overlap, caching):
     assert rig.scheduler.num_preemptions >= 9
 
 
-def test_text_and_image_requests_in_every_order(family):
-    prompts = [family.prompt("Just text."), family.prompt(picture(2, 140, 112), "?"), two_image_prompt(family)]
+def test_text_image_and_video_requests_in_every_order(family):
+    prompts = [family.prompt("Just text."), family.prompt(picture(2, 140, 112), "?"), family.prompt(clip(1, 6), "?")]
     plain = plain_rig(family)
     cases = [(prompt, plain.run(prompt, every_logprob())) for prompt in prompts]
     rig = Rig(family, enable_prefix_caching=False)
@@ -88,12 +90,12 @@ def test_text_and_image_requests_in_every_order(family):
 
 
 @pytest.mark.parametrize("num_padding", [1, 3])
-def test_padding_rows_change_nothing(qwen_vl, num_padding):
-    """Graphs pad a batch. This does the same without a GPU."""
+def test_padding_rows_change_nothing(qwen_vl, num_padding, interpreted):
+    """Graphs pad a batch, and attend row by row. This does the same without a GPU."""
     prompts = [qwen_vl.prompt("Just text."), two_image_prompt(qwen_vl)]
     rig = Rig(qwen_vl, enforce_eager=True)
     build = rig.engine.runner.builder.build
-    rig.engine.runner.builder.build = lambda chunks: build(chunks, num_padding)
+    rig.engine.runner.builder.build = lambda chunks: build(chunks, num_padding, row_by_row=True)
     requests = [rig.add(prompt, every_logprob()) for prompt in prompts]
     rig.finish()
     for prompt, request in zip(prompts, requests, strict=True):
@@ -103,7 +105,13 @@ def test_padding_rows_change_nothing(qwen_vl, num_padding):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_in_tiny_pools(family, seed):
     rng = random.Random(seed)
-    pieces = ["Shared start. ", "x", "Some more words ", *(picture(index, 56 + 28 * index, 56) for index in range(4))]
+    pieces = [
+        "Shared start. ",
+        "x",
+        "Some more words ",
+        clip(0, 3),
+        *(picture(index, 56 + 28 * index, 56) for index in range(4)),
+    ]
     cases = []
     for index in range(24):
         prompt = family.prompt(*rng.choices(pieces, k=rng.randint(1, 3)))
@@ -118,7 +126,7 @@ def test_random_traffic_in_tiny_pools(family, seed):
         kv_cache_tokens=max(len(each.prompt_token_ids) for each in expected) + 60,
         max_num_batched_tokens=rng.choice([5, 17, 64]),
         max_encoder_patches=40,
-        encoder_cache_tokens=90 if family.name == "smolvlm" else 12,
+        encoder_cache_tokens=90 if "smolvlm" in family.name else 12,
     )
     requests, aborted = [], set()
     for case in cases:
@@ -145,7 +153,7 @@ def test_pages_are_shared_within_a_step(vision_family):
     first, second = (rig.add(two_image_prompt(vision_family), every_logprob()) for _ in range(2))
     rig.finish()
     assert rig.output(second).num_cached_tokens >= len(second.prompt) - 4
-    assert [len(call) for call in calls] == [2]
+    assert sum(map(len, calls)) == len({span.media.key for span in first.prompt.spans})
     assert_same(rig.output(second), rig.output(first))
 
 
@@ -153,7 +161,7 @@ def test_a_later_turn_reuses_the_pages_of_generated_tokens(qwen_vl):
     rig = Rig(qwen_vl)
     start = qwen_vl.tokenizer.encode(two_image_prompt(qwen_vl)["prompt"])
     images = {"multi_modal_data": two_image_prompt(qwen_vl)["multi_modal_data"]}
-    first = rig.run({"prompt_token_ids": start, **images}, every_logprob(13, logit_bias={261: -100}))
+    first = rig.run({"prompt_token_ids": start, **images}, every_logprob(13, logit_bias={261: -100, 262: -100}))
     later = {"prompt_token_ids": [*start, *first.outputs[0].token_ids, 1, 2], **images}
     output = rig.run(later, every_logprob())
     assert output.num_cached_tokens > len(first.prompt_token_ids) + 8

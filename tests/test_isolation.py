@@ -37,7 +37,7 @@ def bad_requests(family):
         (None, {}, "must be a string or a dict"),
         ({"prompt": "a", "prompt_token_ids": [1]}, {}, "exactly one"),
         ({"prompt": "a", "images": []}, {}, "unsupported key 'images'"),
-        ({"prompt": "a", "multi_modal_data": {"smell": []}}, {}, "unsupported key 'smell'"),
+        ({"prompt": "a", "multi_modal_data": {"smell": [1]}}, {}, "'smell' input, but this model takes text"),
         ({"prompt": "a", "multi_modal_data": {"image": [JPEG]}}, {}, "0 image placeholders.*1 images"),
         ({"prompt": family.prompt(JPEG)["prompt"]}, {}, "1 image placeholders.*0 images"),
         (family.prompt(JPEG, mm_processor_kwargs={"zoom": 2}), {}, "unsupported key 'zoom'"),
@@ -155,7 +155,7 @@ def test_pixels_are_freed_without_the_garbage_collector(qwen_vl, monkeypatch):
         return media
 
     monkeypatch.setattr(Media, "of", watched)
-    with small_llm(qwen_vl, encoder_cache_tokens=64) as llm:
+    with small_llm(qwen_vl, encoder_cache_tokens=64, mm_processor_cache_gb=0) as llm:
         gc.disable()
         try:
             prompts = [qwen_vl.prompt(picture(seed), *[JPEG[:3000]] * (seed % 10 == 0)) for seed in range(200)]

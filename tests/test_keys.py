@@ -12,7 +12,7 @@ from inlaid.prompt import Media, Modality, Prompt, Span, extend_page_keys
 
 OPTIONS = {
     "smolvlm": [{}, {"do_image_splitting": False}, {"size": {"longest_edge": 96}}, {"size": {"longest_edge": 95}}],
-    "qwen2_5_vl": [{}, {"max_pixels": 2000}, {"min_pixels": 9000}, {"size": {"longest_edge": 3000}}],
+    "qwen": [{}, {"max_pixels": 2000}, {"min_pixels": 9000}, {"size": {"longest_edge": 3000}}],
 }
 
 
@@ -59,7 +59,7 @@ def test_a_warm_engine_tells_near_twins_apart(vision_family, seed):
     prompts = [
         vision_family.prompt(each, "What is it?", mm_processor_kwargs=options)
         for each in pictures
-        for options in OPTIONS[vision_family.name]
+        for options in OPTIONS["qwen" if "qwen" in vision_family.name else "smolvlm"]
     ]
     rig, plain = Rig(vision_family, block_size=1), plain_rig(vision_family)
     for index in rng.permutation(len(prompts)):

@@ -12,6 +12,7 @@ from tiny import DECODER, SPECIAL, edit_json, picture
 
 from inlaid import LLM
 from inlaid.bench.shapes import QWEN2_5_VL_7B, write_qwen2_5_vl_7b
+from inlaid.config import EngineConfig
 from inlaid.layers.weights import Weights
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.registry import FAMILIES, find_family
@@ -45,16 +46,17 @@ def test_qwen_vl_loads_in_both_layouts(qwen_vl, tmp_path, layout):
         assert_same(llm.chat(messages, every_logprob())[0], plain_rig(qwen_vl).run(messages, every_logprob()))
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5-VL-7B-Instruct", "Qwen3-8B"])
+@pytest.mark.parametrize("name", ["Qwen2.5-VL-7B-Instruct", "Qwen3-8B", "Qwen3-VL-8B-Instruct"])
 def test_a_model_asks_for_exactly_the_published_tensors(name, monkeypatch):
     checkpoint, asked = Checkpoint(shared(f"configs/{name}")), set()
 
     def take(self, name, *shape):
-        asked.add(re.sub(r"(layers|blocks)\.\d+", r"\1.N", self._prefix + name))
+        asked.add(re.sub(r"(layers|blocks|merger_list)\.\d+", r"\1.N", self._prefix + name))
         return torch.empty(shape, device="meta")
 
+    monkeypatch.setattr(Checkpoint, "image_settings", {})
     monkeypatch.setattr(Weights, "borrow", take)
-    family = find_family(checkpoint)
+    family = find_family(checkpoint, EngineConfig())
     family(checkpoint, Weights(None, torch.device("cpu"), torch.bfloat16))
     listed = (checkpoint.folder / "tensor-names.txt").read_text().split()
     assert asked == {family.tensor_name(name) for name in listed}
@@ -143,7 +145,12 @@ def test_missing_files_are_named(llama, tmp_path):
     [
         *({"dtype": "int4"}, {"device": "tpu"}, {"device": "cuda:99"}, {"block_size": 0}, {"load_format": "gguf"}),
         *({"max_model_len": 5000}, {"max_model_len": 500, "kv_cache_tokens": 100}, {"tensor_parallel_size": 0}),
-        {"mm_processor_kwargs": {"zoom": 2}},
+        *(
+            {"mm_processor_kwargs": {"zoom": 2}},
+            {"trust_remote_code": True},
+            {"kv_cache_tokens": 10**11},
+            {"seed": "a"},
+        ),
     ],
     ids=str,
 )

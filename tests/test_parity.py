@@ -2,16 +2,10 @@
 
 import numpy as np
 import pytest
-from harness import LIKE_REFERENCE, every_logprob, small_llm, table
-from tiny import VOCAB_SIZE, picture, reference_logprobs
+from harness import LIKE_REFERENCE, error_against_reference, every_logprob, small_llm
+from tiny import VOCAB_SIZE, clip, picture, reference_logprobs
 
-from inlaid.models.qwen2_5_vl import QwenVLProcessor
-
-
-def error_against_reference(family, output, prompt):
-    inputs = family.reference_inputs(prompt)
-    assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
-    return np.abs(table(output) - reference_logprobs(family.model, inputs, output.outputs[0].token_ids)).max()
+from inlaid import layout
 
 
 def assorted_prompts(family):
@@ -20,6 +14,7 @@ def assorted_prompts(family):
         family.prompt("a"),
         family.prompt("Look: ", picture(0, 140, 84), " What is it?"),
         family.prompt(picture(1, 30, 100), picture(2, 200, 150), "adjacent", picture(3, 1, 1)),
+        family.prompt("A clip: ", clip(0, 6), " and", picture(4), clip(1, 3, 28, 56), "\nWhat?"),
     ]
 
 
@@ -56,14 +51,15 @@ def test_parity_fails_for_another_image(vision_family):
 
 @pytest.mark.parametrize("fault", ["image off by one", "axes swapped", "no delta"])
 def test_parity_fails_for_wrong_positions(qwen_vl, monkeypatch, fault):
-    right = QwenVLProcessor.positions
+    right = layout._positions
 
-    def wrong(self, num_tokens, spans):
-        positions, delta = right(self, num_tokens, spans)
-        positions[spans[0].start : spans[0].end] += fault == "image off by one"
+    def wrong(num_tokens, shifts):
+        positions, delta = right(num_tokens, shifts)
+        span = shifts[0][0]
+        positions[span.start : span.end] += fault == "image off by one"
         return positions[:, [0, 2, 1]] if fault == "axes swapped" else positions, 0 if fault == "no delta" else delta
 
-    monkeypatch.setattr(QwenVLProcessor, "positions", wrong)
+    monkeypatch.setattr(layout, "_positions", wrong)
     prompt = qwen_vl.prompt("See ", picture(0, 140, 84), "What?")
     with small_llm(qwen_vl) as llm:
         [output] = llm.generate(prompt, every_logprob())
@@ -78,6 +74,8 @@ def test_parity_fails_for_wrong_positions(qwen_vl, monkeypatch, fault):
         ("smolvlm", {"size": {"longest_edge": 97}}),
         ("smolvlm", {"size": {"longest_edge": 30}}),
         ("qwen2_5_vl", {}),
+        ("qwen2_vl", {}),
+        ("qwen3_vl", {}),
         ("qwen2_5_vl", {"size": {"shortest_edge": 9000, "longest_edge": 20000}}),
     ],
 )

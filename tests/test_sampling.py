@@ -124,6 +124,7 @@ def test_stops(llm):
     by_id = answer(llm, **letters, stop_token_ids=[whole.token_ids[9]])
     assert (by_id.text, by_id.token_ids, by_id.finish_reason) == (whole.text[:end], whole.token_ids[: end + 1], "stop")
     assert answer(llm, logit_bias={EOS: 100}).token_ids == [EOS]
+    assert answer(llm, logit_bias={256: 100}, stop="<|endoftext|>").token_ids == [256]
     endless = answer(llm, logit_bias={EOS: 100}, ignore_eos=True, skip_special_tokens=False)
     assert (endless.text, endless.finish_reason) == ("<|im_end|>" * 30, "length")
 

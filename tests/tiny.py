@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,15 @@ import torch
 import transformers
 from PIL import Image
 
+from inlaid import Video
 from inlaid.bench.shapes import write_tokenizer
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.verify.reference import trace_reference
+from inlaid.verify.reference_inputs import QWEN_VIDEO, Clip, reference_inputs
 
-VISION_FAMILIES = ("smolvlm", "qwen2_5_vl")
+QWEN_VL_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+VIDEO_FAMILIES = ("smolvlm2", *QWEN_VL_FAMILIES)
+VISION_FAMILIES = ("smolvlm", *VIDEO_FAMILIES)
 FAMILIES = ("llama", "qwen2", "qwen3", *VISION_FAMILIES)
 VOCAB_SIZE = 320
 SPELLINGS = [
@@ -21,7 +28,10 @@ SPELLINGS = [
 ]
 SPECIAL = {spelling: 256 + index for index, spelling in enumerate(SPELLINGS)}
 EOS = SPECIAL["<|im_end|>"]
-MARKERS = {"smolvlm": "<image>", "qwen2_5_vl": "<|vision_start|><|image_pad|><|vision_end|>"}
+MARKERS = {
+    name: "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in name else "<image>" for name in VISION_FAMILIES
+}
+VIDEO_MARKERS = {name: QWEN_VIDEO if "qwen" in name else "<video>" for name in VIDEO_FAMILIES}
 
 TURNS = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -29,7 +39,7 @@ TURNS = (
     "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{{ opening }}{% endif %}"
 )
-PARTS = "{% for part in message.content %}{{ 'MARKER' if part.type == 'image' else part.text }}{% endfor %}"
+PARTS = "{% for part in message.content %}{{ MARKERS.get(part.type, part.text) }}{% endfor %}"
 
 DECODER = {
     "vocab_size": VOCAB_SIZE,
@@ -57,9 +67,9 @@ def make_config(name):
         )
     if name == "qwen3":
         return transformers.Qwen3Config(**DECODER, head_dim=24, tie_word_embeddings=True)
-    if name == "smolvlm":
+    if name.startswith("smolvlm"):
         vision = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-        return transformers.Idefics3Config(
+        return (transformers.Idefics3Config if name == "smolvlm" else transformers.SmolVLMConfig)(
             text_config={"model_type": "llama", **DECODER},
             vision_config={**vision, "image_size": 32, "patch_size": 4},
             scale_factor=2,
@@ -67,15 +77,19 @@ def make_config(name):
             pad_token_id=None,
         )
     vision = {"depth": 3, "hidden_size": 48, "intermediate_size": 52, "num_heads": 2, "out_hidden_size": 96}
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-    return transformers.Qwen2_5_VLConfig(
-        text_config={**DECODER, "rope_parameters": rope},
-        vision_config={**vision, "window_size": 56, "fullatt_block_indexes": [1]},
-        image_token_id=SPECIAL["<|image_pad|>"],
-        video_token_id=SPECIAL["<|video_pad|>"],
-        vision_start_token_id=SPECIAL["<|vision_start|>"],
-        vision_end_token_id=SPECIAL["<|vision_end|>"],
-    )
+    text = {**DECODER, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
+    ids = {f"{kind}_token_id": SPECIAL[f"<|{kind}_pad|>"] for kind in ("image", "video")}
+    ids |= {f"vision_{edge}_token_id": SPECIAL[f"<|vision_{edge}|>"] for edge in ("start", "end")}
+    if name == "qwen2_vl":
+        vision = {"depth": 2, "embed_dim": 48, "hidden_size": 96, "mlp_ratio": 2, "num_heads": 2}
+        return transformers.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
+    if name == "qwen2_5_vl":
+        vision |= {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 3}
+        return transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids)
+    vision |= {"patch_size": 14, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+    text["rope_parameters"] |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    text |= {"head_dim": 16, "num_hidden_layers": 3}
+    return transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
 
 
 @torch.no_grad()
@@ -98,15 +112,27 @@ def make(name, folder):
         model.get_input_embeddings().weight.data *= 0.1  # it is the output layer too
     model.save_pretrained(folder, max_shard_size="200KB")
     write_tokenizer(folder, VOCAB_SIZE, SPECIAL)
-    content = PARTS.replace("MARKER", MARKERS[name]) if is_vision else "{{ '' + message.content }}"
+    markers = {"image": MARKERS.get(name)} | ({"video": QWEN_VIDEO} if name in QWEN_VL_FAMILIES else {})
+    content = PARTS.replace("MARKERS", repr(markers)) if is_vision else "{{ '' + message.content }}"
     (folder / "chat_template.jinja").write_text(TURNS.replace("CONTENT", content))
     images = None
-    if name == "smolvlm":
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
-    elif name == "qwen2_5_vl":
+    if name in QWEN_VL_FAMILIES:
         images = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 28 * 28, "longest_edge": 28 * 28 * 64})
+    elif is_vision:
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     if images:
         images.save_pretrained(folder)
+    if name == "smolvlm2":
+        sampling = {"fps": 1, "max_frames": 16, "video_size": {"longest_edge": 56}}
+        edit_json(folder / "preprocessor_config.json", video_sampling=sampling)
+    if name == "qwen3_vl":
+        settings = {
+            "size": {"shortest_edge": 784, "longest_edge": 784 * 128},
+            "patch_size": 14,
+            "image_mean": [0.4] * 3,
+            "image_std": [0.3] * 3,
+        }
+        (folder / "video_preprocessor_config.json").write_text(json.dumps(settings))
     return Family(name, folder, model, transformers.AutoTokenizer.from_pretrained(folder), images)
 
 
@@ -118,47 +144,38 @@ class Family:
     tokenizer: object
     images: object
 
+    @cached_property
+    def checkpoint(self):
+        return Checkpoint(self.folder)
+
     def prompt(self, *parts, **fields):
-        """A prompt for `generate` from strings and pictures. A text model gets a word in a picture's place."""
-        marker = MARKERS.get(self.name, "picture")
-        text = "".join(part if isinstance(part, str) else marker for part in parts)
-        pictures = [part for part in parts if not isinstance(part, str) and self.images]
-        return {"prompt": text, "multi_modal_data": {"image": pictures}, **fields}
+        """A prompt for `generate` from strings, pictures and `Video`s. A model gets a word for what it doesn't take."""
+        text, media = "", {"image": [], "video": []}
+        for part in parts:
+            kind, markers = ("video", VIDEO_MARKERS) if isinstance(part, Video) else ("image", MARKERS)
+            text += part if isinstance(part, str) else markers.get(self.name, "picture")
+            media[kind] += [part] * (not isinstance(part, str) and self.name in markers)
+        return {"prompt": text, "multi_modal_data": media, **fields}
 
     def reference_inputs(self, prompt):
-        text, pictures = prompt["prompt"], prompt["multi_modal_data"]["image"]
-        options = prompt.get("mm_processor_kwargs", {})
-        if not pictures:
-            return dict(self.tokenizer(text, return_tensors="pt"))
-        if self.name == "smolvlm":
-            processor = transformers.Idefics3Processor(self.images, self.tokenizer, image_seq_len=16)
-            return dict(processor(text=text, images=[pictures], return_tensors="pt", **options))
-        # Qwen's whole processor needs torchvision, for video, so the placeholders are repeated here.
-        pixels = self.images(pictures, return_tensors="pt", **options)
-        first, *rest = text.split("<|image_pad|>")
-        counts = (pixels["image_grid_thw"].prod(1) // 4).tolist()
-        text = first + "".join("<|image_pad|>" * count + after for count, after in zip(counts, rest, strict=True))
-        return {**self.tokenizer(text, return_tensors="pt"), **pixels}
+        """Each video must be frames that are sampled already."""
+        media, options = prompt["multi_modal_data"], prompt.get("mm_processor_kwargs", {})
+        clips = [Clip(each.source, options.get("fps", 1 if self.name == "smolvlm2" else 2)) for each in media["video"]]
+        return reference_inputs(
+            self.checkpoint,
+            prompt["prompt"],
+            media["image"],
+            clips,
+            {name: options[name] for name in options.keys() - {"fps"}},
+        )
 
 
-@torch.no_grad()
-def reference_logprobs(model, inputs, output_ids, *, with_prompt=False):
-    """What transformers gives before each of `output_ids`, in one pass with no cache."""
-    prompt_ids = inputs["input_ids"]
-    token_ids = torch.cat((prompt_ids, torch.tensor([output_ids[:-1]], dtype=torch.long)), 1)
-    extras = {name: value for name, value in inputs.items() if name.startswith(("pixel", "image"))}
-    if "image_grid_thw" in extras:
-        extras["mm_token_type_ids"] = torch.zeros_like(token_ids)
-        extras["mm_token_type_ids"][:, : prompt_ids.shape[1]] = prompt_ids == model.config.image_token_id
-    if hasattr(model.model, "rope_deltas"):
-        model.model.rope_deltas = None  # left over from the last prompt
-    extras = {name: value.to(model.device) for name, value in extras.items()}
-    # It would take a generated placeholder for an image, so only its embedding layer sees the generated ids.
-    token_ids = token_ids.to(model.device)
-    masked = token_ids * (torch.arange(token_ids.shape[1], device=model.device) < prompt_ids.shape[1])
-    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: token_ids if ids[0] is masked else None):
-        logits = model(input_ids=masked, use_cache=False, **extras).logits[0]
-    return logits[0 if with_prompt else prompt_ids.shape[1] - 1 :].float().log_softmax(1).cpu().numpy()
+def reference_logprobs(model, inputs, output_ids, **options):
+    return trace_reference(model, inputs, output_ids, **options).logprobs
+
+
+def clip(seed, num_frames=4, width=56, height=28):
+    return Video([picture(1000 * (seed + 1) + index, width, height) for index in range(num_frames)])
 
 
 def picture(seed, width=84, height=56):

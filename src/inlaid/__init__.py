@@ -6,24 +6,43 @@ from typing import TYPE_CHECKING, Any
 from inlaid.errors import EngineError, InvalidRequest
 from inlaid.gc_pause import gc_paused
 from inlaid.outputs import CompletionOutput, Logprob, RequestOutput
+from inlaid.parts import Embeds, Image, Video
 from inlaid.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from inlaid.async_llm import AsyncLLM
     from inlaid.llm import LLM
+    from inlaid.models.base import Model
+    from inlaid.models.encoder import Encoder
+    from inlaid.models.registry import get_model_class, register_model
 
 __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "Embeds",
+    "Encoder",
     "EngineError",
+    "Image",
     "InvalidRequest",
     "Logprob",
+    "Model",
     "RequestOutput",
     "SamplingParams",
+    "Video",
+    "get_model_class",
+    "register_model",
 ]
 
-_NEED_TORCH = {"LLM": "inlaid.llm", "AsyncLLM": "inlaid.async_llm"}  # imported on first use, which takes seconds
+# Imported on first use, which takes seconds.
+_NEED_TORCH = {
+    "LLM": "inlaid.llm",
+    "AsyncLLM": "inlaid.async_llm",
+    "Model": "inlaid.models.base",
+    "Encoder": "inlaid.models.encoder",
+    "get_model_class": "inlaid.models.registry",
+    "register_model": "inlaid.models.registry",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import os
 import uuid
+import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
 from inlaid.errors import InvalidRequest, brief
-from inlaid.frontend import Frontend
-from inlaid.outputs import RequestOutput
+from inlaid.frontend import Frontend, checked_copy
+from inlaid.inputs.snapshot import snapshot
+from inlaid.outputs import CompletionOutput, RequestOutput
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import SamplingParams
 from inlaid.step import Update
@@ -19,8 +21,11 @@ from inlaid.step import Update
 
 @dataclass
 class _Stream:
-    request_ids: Sequence[int] = ()  # empty until it is in the engine
+    name: str
+    build_prompt: Callable[[], Prompt] | None  # until it is handed to a worker
+    request_ids: Sequence[int] = ()  # while it is in the engine
     aborted: bool = False
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AsyncLLM(Frontend):
@@ -28,7 +33,8 @@ class AsyncLLM(Frontend):
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
-        self._streams: dict[str, _Stream] = {}
+        # Weak, since a stream that is never read has no chance to remove itself.
+        self._streams: weakref.WeakValueDictionary[str, _Stream] = weakref.WeakValueDictionary()
 
     def chat(
         self,
@@ -45,13 +51,13 @@ class AsyncLLM(Frontend):
         """Answer one conversation. Each output has the whole answer so far or, with `deltas`, only what is new."""
         build = partial(
             self._intake.from_chat,
-            messages,
-            mm_processor_kwargs=mm_processor_kwargs,
-            chat_template_kwargs=chat_template_kwargs,
-            tools=tools,
+            snapshot(messages),
+            mm_processor_kwargs=snapshot(mm_processor_kwargs),
+            chat_template_kwargs=snapshot(chat_template_kwargs),
+            tools=snapshot(tools),
             cache_salt=cache_salt,
         )
-        return self._stream(build, sampling_params, request_id, deltas)
+        return self._open(build, sampling_params, request_id, deltas)
 
     def generate(
         self,
@@ -62,12 +68,13 @@ class AsyncLLM(Frontend):
         deltas: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Continue one prompt, with no chat template. It streams as `chat` does."""
-        return self._stream(partial(self._intake.from_prompt, prompt), sampling_params, request_id, deltas)
+        return self._open(partial(self._intake.from_prompt, snapshot(prompt)), sampling_params, request_id, deltas)
 
     async def abort(self, request_id: str) -> None:
         """End that request's stream, with the finish reason "abort". An id that isn't running is ignored."""
         if stream := self._streams.get(request_id):
             stream.aborted = True
+            stream.has_news.set()
             self._thread.abort(stream.request_ids)
 
     async def __aenter__(self) -> Self:
@@ -76,28 +83,40 @@ class AsyncLLM(Frontend):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _stream(
+    def _open(
         self, build_prompt: Callable[[], Prompt], params: SamplingParams | None, name: str | None, deltas: bool
     ) -> AsyncGenerator[RequestOutput, None]:
-        stream, loop, has_news = _Stream(), asyncio.get_running_loop(), asyncio.Event()
-        name = uuid.uuid4().hex if name is None else name
-        if self._streams.setdefault(name, stream) is not stream:
+        params, stream = checked_copy(params), _Stream(uuid.uuid4().hex if name is None else name, build_prompt)
+        if self._streams.setdefault(stream.name, stream) is not stream:
             raise InvalidRequest(f"A request with the id {brief(name)} is already running.")
+        return self._stream(stream, params, deltas)
+
+    async def _stream(
+        self, stream: _Stream, params: SamplingParams, deltas: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
+        loop, has_news = asyncio.get_running_loop(), stream.has_news
+
+        def wake(_: object = None) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(has_news.set)
 
         def listen(update: Update) -> None:
             collector.inbox.append(update)
             if not has_news.is_set():
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(has_news.set)
+                wake()
 
+        preparing = None
         try:
-            requests = await asyncio.wrap_future(self._prepare(build_prompt, params))
-            collector = self._collector(requests, name)
-            self._thread.submit(requests, listen)
-            del requests
-            stream.request_ids = collector.request_ids
+            assert stream.build_prompt is not None
+            preparing, stream.build_prompt = self._prepare(stream.build_prompt, params, stream.name), None
+            preparing.add_done_callback(wake)
+            await has_news.wait()
             if stream.aborted:
-                self._thread.abort(stream.request_ids)
+                yield _aborted_early(stream.name, params.n)
+                return
+            collector = self._collector(preparing.result())
+            self._thread.submit(preparing.result(), listen)
+            stream.request_ids, preparing = collector.request_ids, None
             while stream.request_ids:
                 await has_news.wait()
                 has_news.clear()
@@ -107,5 +126,15 @@ class AsyncLLM(Frontend):
                         stream.request_ids = ()
                     yield output
         finally:
+            if preparing is not None:
+                preparing.cancel()
+                del preparing  # its error's traceback holds this frame
             self._thread.abort(stream.request_ids)
-            del self._streams[name]
+            self._streams.pop(stream.name, None)
+
+
+def _aborted_early(name: str, n: int) -> RequestOutput:
+    outputs = [CompletionOutput(index=i, text="", token_ids=[], finish_reason="abort", logprobs=None) for i in range(n)]
+    return RequestOutput(
+        request_id=name, prompt_token_ids=[], prompt_logprobs=None, num_cached_tokens=0, outputs=outputs, finished=True
+    )

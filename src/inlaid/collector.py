@@ -11,13 +11,13 @@ from inlaid.step import Scores, Update
 
 
 class Collector:
-    def __init__(self, name: str, requests: Sequence[Request], spell: Callable[[int], str]) -> None:
+    def __init__(self, requests: Sequence[Request], spell: Callable[[int], str]) -> None:
         """`requests` are the `n` answers to one prompt; `spell` gives a token's text."""
         prompt, sampling = requests[0].prompt, requests[0].sampling
         self.inbox: deque[Update] = deque()  # the engine's thread appends to it
         self.request_ids = [request.id for request in requests]
         self.prompt_token_ids: list[int] = prompt.token_ids.tolist()
-        self._name, self._spell = name, spell
+        self._name, self._spell = requests[0].name, spell
         self._answers = {
             request.id: CompletionOutput(
                 index=index,

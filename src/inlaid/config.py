@@ -1,12 +1,13 @@
 """The engine's options. `LLM`, `AsyncLLM` and the command line all take them from here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from inlaid.errors import check_boolean, check_integer, check_number
+from inlaid.errors import check_boolean, check_integer, check_mapping, check_number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 def _option(default: Any, summary: str | None = None) -> Any:
@@ -29,19 +30,27 @@ class EngineConfig:
     enable_prefix_caching: bool = _option(True, "Reuse the pages of a prefix that was seen before.")
     enforce_eager: bool = _option(False, "Use no CUDA graphs.")
     load_format: str = _option("auto", "auto, or dummy for random weights.")
-    mm_processor_kwargs: Mapping[str, Any] | None = _option(None, "Default image options, as JSON.")
+    architecture: str | None = _option(None, "The model class to use. Default: the one that config.json names.")
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(None, "Default image and video options, as JSON.")
+    mm_processor_cache_gb: float = _option(
+        0.25, "Host memory for recent files' pixels, so that they aren't decoded again."
+    )
     seed: int | None = _option(None, "Seeds the requests that have no seed of their own.")
     quantization: str | None = _option(None)
     kv_cache_dtype: str = _option("auto")
     deterministic: bool = _option(False)
     tensor_parallel_size: int = _option(1)
 
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "EngineConfig":
+        return cls(**check_mapping("The engine's options", options, [option.name for option in fields(cls)]))
+
     def __post_init__(self) -> None:
-        for name in ("max_num_seqs", "max_encoder_patches", "encoder_cache_tokens", "block_size"):
-            check_integer(name, getattr(self, name), 1)
-        for name in ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens"):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), 1)
+        for option in fields(self):
+            if option.type in (int, int | None) and (value := getattr(self, option.name)) is not option.default:
+                least = -(2**63) if option.name == "seed" else 1
+                object.__setattr__(self, option.name, check_integer(option.name, value, least))
+        check_number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0, 2**20)
         for name in ("enable_prefix_caching", "enforce_eager"):
             check_boolean(name, getattr(self, name))
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)

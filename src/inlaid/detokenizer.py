@@ -20,6 +20,8 @@ class Vocabulary:
         has_byte_tokens = decoder is not None and "ByteFallback" in str(json.loads(decoder.__getstate__()))
         byte_ids = (self._tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
         self.byte_ids = frozenset(byte_ids if has_byte_tokens else ())
+        # Some decoders drop the space before their first token, so output is decoded behind this one.
+        self.lead = [each for each in [self._tokenizer.token_to_id("a")] if each is not None]
 
     def __contains__(self, token_id: int) -> bool:
         """A model's output layer may be padded past its tokenizer."""
@@ -28,6 +30,9 @@ class Vocabulary:
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=False)
 
+    def spell(self, token_id: int) -> str:
+        return self.decode([*self.lead, token_id])[len(self.lead) :]
+
 
 class Detokenizer:
     """Holds back only text that a later token could change, or that could become a stop string."""
@@ -35,9 +40,9 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, sampling: Sampling) -> None:
         self._vocabulary, self._stops = vocabulary, sampling.stop
         self._skipped = vocabulary.special_ids if sampling.skip_special_tokens else frozenset()
-        self._window: list[int] = []  # tokens not yet settled, behind a few that give them their context
-        self._num_context_tokens = 0
-        self._num_settled_chars = 0  # of the window's text
+        self._window = vocabulary.lead.copy()  # tokens not yet settled, behind a few that give them their context
+        self._num_context_tokens = len(self._window)
+        self._num_settled_chars = len(vocabulary.decode(self._window))  # of the window's text
         self._unsettled = ""
         self._held = ""  # settled, but perhaps the start of a stop string
         self.stopped = False

@@ -1,11 +1,13 @@
 """The engine's loop, on one thread: schedule, launch, then take in the previous step's results."""
 
+from collections.abc import Mapping
+
 import torch
 
 from inlaid.config import EngineConfig
 from inlaid.detokenizer import Detokenizer, Vocabulary
-from inlaid.models.base import Processor
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.readers import Reader
 from inlaid.models.registry import choose_device, choose_dtype, load_model
 from inlaid.request import Request
 from inlaid.runner.runner import LaunchedStep
@@ -16,14 +18,14 @@ from inlaid.step import ChunkResult, Step, Update
 
 class Engine:
     @torch.inference_mode()
-    def __init__(self, checkpoint: Checkpoint, processor: Processor, config: EngineConfig) -> None:
+    def __init__(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> None:
         self.device = choose_device(config.device)
-        dtype, budget = choose_dtype(config.dtype, checkpoint, self.device), 0
+        self.dtype, budget = choose_dtype(config.dtype, checkpoint, self.device), 0
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             budget = gpu_budget(self.device, config.gpu_memory_utilization)
-        model = load_model(checkpoint, config, self.device, dtype)
-        self.runner, self.capacity = start_runner(model, processor, config, self.device, dtype, budget)
+        model = load_model(checkpoint, config, self.device, self.dtype)
+        self.runner, self.capacity = start_runner(model, readers, config, self.device, self.dtype, budget)
         self.scheduler = Scheduler(self.capacity, reuse_prefixes=config.enable_prefix_caching)
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self.overlap = self.device.type == "cuda"  # a CPU has finished a step by the time it has launched it
@@ -75,7 +77,7 @@ class Engine:
         updates = []
         for request in self.scheduler.retract(step, reasons):
             span = next(span for span in request.prompt.spans if span.media.key in reasons)
-            item = f"The {span.media.modality.name.lower()} at position {span.start}"
+            item = f"The {span.media.label} at position {span.start}"
             error = f"{item} could not be encoded: {reasons[span.media.key]}"
             updates.append(self._finish(request, Update(request.id, finish_reason="error", error=error)))
         return updates

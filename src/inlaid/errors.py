@@ -14,6 +14,20 @@ class EngineError(RuntimeError):
     """The request was valid, but the engine failed to run it, or has stopped."""
 
 
+class Naming:
+    """Puts an item's name before an error about it. A generator would tie the error's frames into a cycle."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InvalidRequest):
+            error.args = (f"{self._name}: {str(error).rstrip('.')}.",)
+
+
 def brief(value: object) -> str:
     """A caller's value, escaped and short enough for a message."""
     shortener = reprlib.Repr()
@@ -22,8 +36,8 @@ def brief(value: object) -> str:
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or value < low or (high is not None and value > high):
+    is_integer = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if not is_integer or isinstance(value, bool) or value < low or (high is not None and value > high):
         bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise InvalidRequest(f"{name} must be an integer {bounds}, not {brief(value)}.")
     return int(value)

@@ -24,31 +24,32 @@ from inlaid.prompt import Prompt
 from inlaid.request import Request
 from inlaid.sampling_params import SamplingParams
 
-NUM_INTAKE_THREADS = 8
+NUM_INTAKE_THREADS = 128  # started as needed; most of so many would be waiting for downloads
 
 
 class Frontend:
     @gc_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Load `model`, a hub name or a folder. The options are listed in docs/python-api.md."""
-        config = EngineConfig(**options)
-        self._checkpoint = checkpoint = Checkpoint(os.fspath(model))
-        processor = find_family(checkpoint).processor_class(checkpoint)
-        self._thread = EngineThread(partial(Engine, checkpoint, processor, config))
+        config = EngineConfig.of(options)
+        checkpoint = Checkpoint(os.fspath(model))
+        readers = find_family(checkpoint, config).readers(checkpoint)
+        self._thread = EngineThread(partial(Engine, checkpoint, readers, config))
         self._workers = ThreadPoolExecutor(NUM_INTAKE_THREADS, thread_name_prefix="inlaid-intake")
         self._close = weakref.finalize(self, _shut_down, self._thread, self._workers)
 
-        self._capacity, vocabulary = self._thread.engine.capacity, self._thread.engine.vocabulary
-        self._intake = Intake(checkpoint, processor, self._capacity, config.mm_processor_kwargs)
-        self._factory = RequestFactory(checkpoint.generation_defaults, processor.vocab_size, self._capacity)
-        self._spell = cache(lambda token_id: vocabulary.decode([token_id]))
+        engine = self._thread.engine
+        self._capacity, self._spell = engine.capacity, cache(engine.vocabulary.spell)
+        self._intake = Intake(checkpoint, readers, config, engine.capacity, engine.dtype)
+        self._factory = RequestFactory(checkpoint, engine.capacity)
+        self._callers_tokenizer = cache(checkpoint.load_tokenizer)
         self._lock = threading.Lock()
         self._seeds = random.Random(config.seed)
         self._num_requests = 0
 
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
-        return self._checkpoint.tokenizer
+        return self._callers_tokenizer()
 
     def close(self) -> None:
         """Stop the engine and free its memory. Requests that are still open raise `EngineError`."""
@@ -60,29 +61,34 @@ class Frontend:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(self, build_prompt: Callable[[], Prompt], params: SamplingParams | None) -> Future[list[Request]]:
+    def _prepare(
+        self, build_prompt: Callable[[], Prompt], params: SamplingParams, name: str | None = None
+    ) -> Future[list[Request]]:
         """Decode, tokenise and check a request on a worker thread."""
         self._thread.check_running()
-        if params is not None and not isinstance(params, SamplingParams):
-            raise InvalidRequest(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
-        snapshot = SamplingParams() if params is None else replace(params)  # checks it again, too
         with self._lock:
-            request_ids = range(self._num_requests, self._num_requests + snapshot.n)
-            self._num_requests += snapshot.n
+            request_ids = range(self._num_requests, self._num_requests + params.n)
+            self._num_requests += params.n
             spare_seed = self._seeds.getrandbits(64)
-        factory = self._factory
+        factory, name = self._factory, str(request_ids[0]) if name is None else name
 
         def prepare() -> list[Request]:
             try:
-                return factory.make(build_prompt(), snapshot, request_ids, spare_seed)
+                return factory.make(build_prompt(), params, request_ids, name, spare_seed)
             except InvalidRequest as error:
                 reason = str(error)
             raise InvalidRequest(reason)  # a new one, since the first one's frames hold the decoded media
 
         return self._workers.submit(prepare)
 
-    def _collector(self, requests: Sequence[Request], name: str | None = None) -> Collector:
-        return Collector(str(requests[0].id) if name is None else name, requests, self._spell)
+    def _collector(self, requests: Sequence[Request]) -> Collector:
+        return Collector(requests, self._spell)
+
+
+def checked_copy(params: SamplingParams | None) -> SamplingParams:
+    if params is not None and not isinstance(params, SamplingParams):
+        raise InvalidRequest(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+    return SamplingParams() if params is None else replace(params)
 
 
 def _shut_down(thread: EngineThread, workers: ThreadPoolExecutor) -> None:

@@ -12,7 +12,9 @@ from tqdm.auto import tqdm
 
 from inlaid.collector import Collector
 from inlaid.errors import EngineError, InvalidRequest
-from inlaid.frontend import NUM_INTAKE_THREADS, Frontend
+from inlaid.frontend import Frontend, checked_copy
+from inlaid.inputs.intake import NUM_DECODERS
+from inlaid.inputs.snapshot import snapshot, wait_for_callers_stream
 from inlaid.outputs import RequestOutput
 from inlaid.prompt import Prompt
 from inlaid.request import Request
@@ -54,7 +56,13 @@ class LLM(Frontend):
         self, prompts: Any, sampling_params: Params = None, *, return_exceptions: bool = False, use_tqdm: bool = True
     ) -> list[Any]:
         """Continue a prompt, or a list of them, with no chat template. Returns a `RequestOutput` for each, in order."""
-        is_list = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
+        is_list = (
+            isinstance(prompts, Iterable)
+            and not isinstance(prompts, str | bytes | Mapping)
+            and not hasattr(prompts, "shape")
+        )
+        if is_list and not isinstance(prompts, Sequence):  # a generator may fill the same buffer each time
+            prompts = map(snapshot, prompts)
         builders = [partial(self._intake.from_prompt, prompt) for prompt in (prompts if is_list else [prompts])]
         return self._run(builders, sampling_params, return_exceptions, use_tqdm)
 
@@ -64,6 +72,7 @@ class LLM(Frontend):
         each_params = params if isinstance(params, Sequence) else [params] * len(builders)
         if len(each_params) != len(builders):
             raise InvalidRequest(f"There are {len(builders)} prompts but {len(each_params)} SamplingParams.")
+        wait_for_callers_stream()
         outputs: list[Any] = [None] * len(builders)
         progress = tqdm(total=len(builders), unit="prompt", delay=2, disable=None if use_tqdm else True, leave=False)
         with progress, closing(self._outcomes(list(zip(builders, each_params, strict=True)))) as outcomes:
@@ -90,9 +99,9 @@ class LLM(Frontend):
                 has_room = len(running) < 2 * self._capacity.max_num_seqs and num_tokens < max_tokens
                 index = None
                 try:
-                    if todo and len(preparing) < 2 * NUM_INTAKE_THREADS:
-                        index, job = todo.popleft()
-                        preparing.append((index, self._prepare(*job)))
+                    if todo and len(preparing) < 2 * NUM_DECODERS:
+                        index, (build_prompt, params) = todo.popleft()
+                        preparing.append((index, self._prepare(build_prompt, checked_copy(params))))
                         preparing[-1][1].add_done_callback(lambda _: wakeups.put(None))
                     elif preparing and preparing[0][1].done() and has_room:
                         index = preparing[0][0]

@@ -16,6 +16,13 @@ KEY_BYTES = 32
 class Modality(IntEnum):
     TEXT = 0
     IMAGE = 1
+    VIDEO = 2
+    EMBEDDING = 3  # a caller's rows, in place of tokens' embeddings
+    CUSTOM = 4  # for an encoder from outside the package
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
 
 
 def digest(*fields: bytes | memoryview) -> bytes:
@@ -29,14 +36,15 @@ def digest(*fields: bytes | memoryview) -> bytes:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Media:
-    """One item, ready for its encoder."""
+    """One item or one slice of a video: the input of its encoder, or rows that are ready."""
 
     modality: Modality
     key: bytes
-    data: np.ndarray  # the encoder's whole input
+    data: np.ndarray  # the encoder's whole input, or the rows
     grid: tuple[int, ...]  # how the item is arranged, in the model's own terms
     num_rows: int  # rows that the encoder gives
     num_patches: int  # rows that the encoder works on, which is its cost
+    encoder: str = ""  # the name of an attached encoder, if it isn't the model's own tower
 
     @classmethod
     def of(
@@ -47,11 +55,26 @@ class Media:
         grid: tuple[int, ...],
         num_rows: int,
         num_patches: int,
+        encoder: str = "",
     ) -> Media:
         """Takes `data` over. The key is of the encoder's actual input, so no option can be left out of it."""
         data = np.ascontiguousarray(data)
-        description = repr((int(modality), data.shape, data.dtype.str, grid)).encode()
-        return cls(modality, digest(root_key, description, data.data.cast("B")), data, grid, num_rows, num_patches)
+        description = repr((int(modality), encoder, data.shape, data.dtype.str, grid, num_rows)).encode()
+        key = digest(root_key, description, data.data.cast("B"))
+        return cls(modality, key, data, grid, num_rows, num_patches, encoder)
+
+    @classmethod
+    def ready(cls, modality: Modality, rows: np.ndarray, grid: tuple[int, ...] = ()) -> Media:
+        """Rows in the bits of the model's dtype. They have no key and are in no cache: a chunk sends what it needs."""
+        return cls(modality, b"", rows, grid, len(rows), 0)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.num_patches
+
+    @property
+    def label(self) -> str:
+        return self.encoder or self.modality.label
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,14 +90,19 @@ class Span:
     def end(self) -> int:
         return self.start + self.length
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + self.length)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
     root_key: bytes  # of the model and the cache salt; every other key descends from it
-    token_ids: np.ndarray  # int32
+    token_ids: np.ndarray  # int32; inside a span they are stand-ins, which may lie past the vocabulary
     spans: tuple[Span, ...] = ()
     positions: np.ndarray | None = None  # float32 [tokens, 3], where they aren't 0..n on every axis
     position_delta: float = 0.0  # a generated token's position is its index plus this
+    num_cacheable: int | None = None  # if set, pages with any later position get no key
 
     def __post_init__(self) -> None:
         end = 0
@@ -126,18 +154,26 @@ _ROW_IDENTITY = np.dtype([("token_or_row", np.int32), ("item", f"V{KEY_BYTES}"),
 def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int], page_size: int) -> None:
     """Add the keys of the full pages of `token_ids`, the prompt and its output, that `keys` lacks.
 
-    A key covers the page before it and, for each row, its token or its (item, row), and its positions.
+    A key covers the page before it and, for each row, its positions and its token or its (item, row). Ready rows
+    are covered by their own bytes, so two tensors that begin alike share pages.
     """
-    start, end = len(keys) * page_size, len(token_ids) // page_size * page_size
+    num_tokens = len(token_ids) if prompt.num_cacheable is None else prompt.num_cacheable
+    start, end = len(keys) * page_size, num_tokens // page_size * page_size
     if start >= end:
         return
     rows = np.zeros(end - start, _ROW_IDENTITY)
     rows["token_or_row"] = token_ids[start:end]
+    has_ready_rows = False
     for span in prompt.spans_between(start, end):
-        covered = rows[span.start - start : span.end - start]
-        covered["token_or_row"] = np.arange(span.first_row, span.first_row + span.length)
-        covered["item"] = np.void(span.media.key)
+        covered, media = rows[span.start - start : span.end - start], span.media
+        has_ready_rows |= media.is_ready
+        covered["token_or_row"] = media.data.shape[1] if media.is_ready else np.r_[span.rows]
+        covered["item"] = np.void(bytes([media.modality]) * KEY_BYTES if media.is_ready else media.key)
     if prompt.positions is not None:
         rows["shift"] = prompt.positions_between(start, end) - np.arange(start, end)[:, None]
-    for page in rows.reshape(-1, page_size):
-        keys.append(hashlib.sha256((keys[-1] if keys else prompt.root_key) + page.tobytes()).digest())
+    for first, page in zip(range(start, end, page_size), rows.reshape(-1, page_size), strict=True):
+        hasher = hashlib.sha256((keys[-1] if keys else prompt.root_key) + page.tobytes())
+        for span in prompt.spans_between(first, first + page_size) if has_ready_rows else ():
+            if span.media.is_ready:
+                hasher.update(span.media.data[span.rows].data)
+        keys.append(hasher.digest())

@@ -7,8 +7,9 @@ from inlaid.sampling_params import Sampling
 class Request:
     """One sequence to generate. Once it is submitted, only the scheduler changes it."""
 
-    def __init__(self, request_id: int, prompt: Prompt, sampling: Sampling, page_keys: list[bytes]) -> None:
+    def __init__(self, request_id: int, name: str, prompt: Prompt, sampling: Sampling, page_keys: list[bytes]) -> None:
         self.id = request_id
+        self.name = name  # the caller's id for it, which its `n` answers share
         self.prompt = prompt
         self.sampling = sampling
         self.num_prompt_tokens = len(prompt)

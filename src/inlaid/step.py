@@ -11,6 +11,7 @@ class Chunk(NamedTuple):
     """Positions `start` to `end` of one sequence."""
 
     request_id: int
+    request_name: str
     row: int
     prompt: Prompt
     sampling: Sampling

@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,10 @@ NUM_PHOTOS, PEER_BATCH = 256, 64
 START, PLACEHOLDER, END = (QWEN_SPECIAL_TOKENS[f"<|{name}|>"] for name in ("vision_start", "image_pad", "vision_end"))
 QUESTION = random.Random(0).sample(range(100_000), NUM_TEXT_TOKENS - 2)
 
-Answer = Callable[[Sequence[bytes], int], None]  # generates so many tokens about each JPEG
+FOLLOW_UP_TOKENS = 32
+NO_TOWER = "text-decode, no tower"
+
+Answer = Callable[[Sequence[bytes], int, Sequence[int]], None]  # generates so many tokens for a question on each JPEG
 
 
 def run(workloads: Sequence[str], num_runs: int, with_peer: bool, options: Mapping[str, Any]) -> Report:
@@ -40,8 +44,14 @@ def run(workloads: Sequence[str], num_runs: int, with_peer: bool, options: Mappi
     with tempfile.TemporaryDirectory() as folder:
         write_qwen2_5_vl_7b(Path(folder))
         config = transformers.AutoConfig.from_pretrained(folder)
-        with LLM(folder, **{**options, "load_format": "dummy"}) as llm:
+        options = {**options, "load_format": "dummy"}
+        with LLM(folder, **options) as llm:
             ours = _measure(inlaid_answer(llm), workloads, num_runs, NUM_PHOTOS)
+            if "text-decode" in workloads:
+                ours["text-decode"] = _text_decode(llm, num_runs)
+        if "text-decode" in workloads:
+            with LLM(folder, **options | {"architecture": "Qwen2ForCausalLM"}) as llm:
+                ours[NO_TOWER] = _text_decode(llm, num_runs)
         theirs = _measure(_peer_answer(folder, device), workloads, num_runs, PEER_BATCH) if with_peer else {}
 
     work, tower = DecoderWork(config.text_config, 2), qwen_tower_flops(config.vision_config, SIDE_CELLS)
@@ -49,8 +59,12 @@ def run(workloads: Sequence[str], num_runs: int, with_peer: bool, options: Mappi
         "first-token": ("ms", work.request_time(ceilings, tower, NUM_PROMPT_TOKENS, 1)),
         "decode": ("tokens/s", work.lone_token_time(ceilings, NUM_PROMPT_TOKENS, DECODE_TOKENS)),
         "photos": ("requests/s", work.request_time(ceilings, tower, NUM_PROMPT_TOKENS, PHOTOS_TOKENS)),
+        "follow-up": ("ms", work.weight_bytes / ceilings.bytes_per_second),
+        "text-decode": ("tokens/s", work.lone_token_time(ceilings, len(QUESTION), DECODE_TOKENS)),
     }
-    figures = [Figure(name, *units_and_floors[name], ours[name], theirs.get(name, [])) for name in workloads]
+    units_and_floors[NO_TOWER] = units_and_floors["text-decode"]
+    names = [*workloads, *[NO_TOWER] * (NO_TOWER in ours)]
+    figures = [Figure(name, *units_and_floors[name], ours[name], theirs.get(name, [])) for name in names]
     return Report(torch.cuda.get_device_name(device), *ceilings, figures)
 
 
@@ -58,10 +72,7 @@ def _measure(answer: Answer, workloads: Sequence[str], num_runs: int, batch_size
     photos = Photos(SIDE)
 
     def seconds(count: int, max_tokens: int) -> float:
-        jpegs = photos.take(count)
-        began = time.perf_counter()
-        answer(jpegs, max_tokens)
-        return time.perf_counter() - began
+        return _time(partial(answer, photos.take(count), max_tokens, QUESTION))
 
     seconds(1, DECODE_TOKENS if "decode" in workloads else 2)  # a warm-up, at every length that will be timed
     times = {"first-token": [seconds(1, 1) for _ in range(3 * num_runs)]}  # short, and so noisy
@@ -71,16 +82,38 @@ def _measure(answer: Answer, workloads: Sequence[str], num_runs: int, batch_size
     if "photos" in workloads:
         seconds(PEER_BATCH, 2)
         times["photos"] = [seconds(batch_size, PHOTOS_TOKENS) / batch_size for _ in range(num_runs)]
+    if "follow-up" in workloads:
+        times["follow-up"] = []
+        for index in range(3 * num_runs):
+            answer(seen := photos.take(1), 1, QUESTION)
+            question = random.Random(index + 1).sample(range(100_000), FOLLOW_UP_TOKENS)
+            times["follow-up"].append(_time(partial(answer, seen, 1, question)))
     return times
 
 
+def _text_decode(llm: LLM, num_runs: int) -> list[float]:
+    def seconds(max_tokens: int) -> float:
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+        return _time(partial(llm.generate, {"prompt_token_ids": QUESTION}, params, use_tqdm=False))
+
+    seconds(2)
+    return [(seconds(DECODE_TOKENS) - seconds(1)) / (DECODE_TOKENS - 1) for _ in range(num_runs)]
+
+
+def _time(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
 def inlaid_answer(llm: LLM) -> Answer:
-    def answer(jpegs: Sequence[bytes], max_tokens: int) -> None:
-        token_ids = [START, PLACEHOLDER, END, *QUESTION]
+    def answer(jpegs: Sequence[bytes], max_tokens: int, question: Sequence[int]) -> None:
+        token_ids = [START, PLACEHOLDER, END, *question]
         prompts = [{"prompt_token_ids": token_ids, "multi_modal_data": {"image": [jpeg]}} for jpeg in jpegs]
         for output in llm.generate(prompts, SamplingParams(max_tokens=max_tokens, ignore_eos=True), use_tqdm=False):
-            work = len(output.prompt_token_ids), output.num_cached_tokens, len(output.outputs[0].token_ids)
-            assert work == (NUM_PROMPT_TOKENS, 0, max_tokens), f"{work} isn't the work that the floor counts"
+            cached_share = round(output.num_cached_tokens / SIDE_CELLS**2, 1)
+            work = len(output.prompt_token_ids) - len(question), cached_share, len(output.outputs[0].token_ids)
+            assert work == (SIDE_CELLS**2 + 2, question is not QUESTION, max_tokens), "This isn't the floor's work."
 
     return answer
 
@@ -92,9 +125,9 @@ def _peer_answer(folder: str, device: torch.device) -> Answer:
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     processor = transformers.Qwen2VLImageProcessor(**QWEN_IMAGE_SETTINGS)
 
-    def answer(jpegs: Sequence[bytes], max_tokens: int) -> None:
+    def answer(jpegs: Sequence[bytes], max_tokens: int, question: Sequence[int]) -> None:
         images = processor([Image.open(io.BytesIO(jpeg)) for jpeg in jpegs], return_tensors="pt").to(device)
-        token_ids = torch.tensor([[START, *[PLACEHOLDER] * SIDE_CELLS**2, END, *QUESTION]] * len(jpegs), device=device)
+        token_ids = torch.tensor([[START, *[PLACEHOLDER] * SIDE_CELLS**2, END, *question]] * len(jpegs), device=device)
         model.generate(
             input_ids=token_ids,
             attention_mask=torch.ones_like(token_ids),

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 
+from inlaid.table import markdown_table
+
 
 @dataclass
 class Figure:
@@ -46,12 +48,9 @@ class Report:
     def as_table(self) -> str:
         rows = [["Workload", "Floor", "Inlaid", "Share", "transformers", "Share", "Speed-up"]]
         rows += [figure.cells() for figure in self.figures]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
         versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
         ceilings = f"{_round(self.flops_per_second / 1e12)} TFLOP/s, {_round(self.bytes_per_second / 1e9)} GB/s read"
-        lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-        return "\n".join([f"{self.hardware}: {ceilings}; {versions}. Medians, with ranges.", "", *lines])
+        return f"{self.hardware}: {ceilings}; {versions}. Medians, with ranges.\n\n{markdown_table(rows)}"
 
 
 def _round(value: float) -> str:

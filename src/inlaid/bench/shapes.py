@@ -42,6 +42,7 @@ QWEN2_5_VL_7B: dict[str, Any] = {
         "temporal_patch_size": 2,
         "spatial_merge_size": 2,
         "window_size": 112,
+        "tokens_per_second": 2,
         "fullatt_block_indexes": [7, 15, 23, 31],
     },
 }

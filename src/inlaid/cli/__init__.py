@@ -6,11 +6,13 @@ import typer
 
 from inlaid.cli.ask import ask
 from inlaid.cli.bench import bench
+from inlaid.cli.verify import verify
 from inlaid.errors import EngineError
 
 app = typer.Typer(help="A multimodal inference engine.", no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
 app.command()(ask)
+app.command()(verify)
 app.command()(bench)
 
 

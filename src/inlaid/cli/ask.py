@@ -9,11 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from inlaid.cli.engine_flags import with_engine_flags
-from inlaid.config import DEFAULT_MODEL
+from inlaid.config import DEFAULT_MODEL, DEFAULT_VIDEO_MODEL
 from inlaid.outputs import RequestOutput
+from inlaid.parts import Video
 from inlaid.sampling_params import SamplingParams
 
 URL = re.compile(r"(https?|file|data):", re.IGNORECASE)
+FILE_NAME = re.compile(r"\S+\.(jpe?g|png|webp|avif|gif|tiff?|bmp|mp4|mov|mkv|webm|avi)", re.IGNORECASE)
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,8 +27,12 @@ class Detail(StrEnum):
 
 @with_engine_flags
 def ask(
-    arguments: Annotated[list[str], typer.Argument(metavar="[FILE]... QUESTION", help="Images, then the question.")],
-    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = DEFAULT_MODEL,
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="[FILE]... QUESTION", help="Images or videos, then the question.")
+    ],
+    model: Annotated[
+        str | None, typer.Option(help="A hub name or a folder. Default: SmolVLM, or SmolVLM2 for video.")
+    ] = None,
     detail: Annotated[Detail, typer.Option(help="auto: low on a CPU, high on a GPU.")] = Detail.AUTO,
     max_tokens: Annotated[
         int | None, typer.Option(help="The answer's greatest length. Default: as many as fit.")
@@ -35,25 +41,29 @@ def ask(
     *,
     options: dict[str, Any],
 ) -> None:
-    """Ask a question about images, and stream the answer."""
+    """Ask a question about images or videos, and stream the answer."""
     *files, question = arguments
-    if os.path.isfile(question):
-        raise typer.BadParameter(f'{question!r} is a file. End with a question, such as "What is this?".')
+    if os.path.isfile(question) or FILE_NAME.fullmatch(question):
+        raise typer.BadParameter(f'{question!r} looks like a file. End with a question, such as "What is this?".')
     for file in files:
         if not URL.match(file) and not os.path.exists(file):
             raise typer.BadParameter(f"There is no file {file!r}. A question of several words needs quotes.")
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature)
 
     from inlaid import AsyncLLM
+    from inlaid.inputs.sniff import as_part
     from inlaid.models.registry import choose_device
 
     left_to_us = detail is Detail.AUTO and not options["mm_processor_kwargs"]
     if files and left_to_us and choose_device(options["device"]).type == "cpu":
         detail = Detail.LOW
-        typer.echo("Using low detail, for speed on a CPU. Pass --detail high to read small print.", err=True)
-    content: list[Any] = [{"type": "image_url", "image_url": {"url": file, "detail": detail.value}} for file in files]
-    messages = [{"role": "user", "content": [*content, {"type": "text", "text": question}]}]
-    with AsyncLLM(model, **options) as llm:
+        typer.echo(
+            "Using low detail, for speed on a CPU. Pass --detail high for small print, or more frames.", err=True
+        )
+    parts = [as_part(file, detail.value) for file in files]
+    default = DEFAULT_VIDEO_MODEL if any(isinstance(part, Video) for part in parts) else DEFAULT_MODEL
+    messages = [{"role": "user", "content": [*parts, question]}]
+    with AsyncLLM(model or default, **options) as llm:
         asyncio.run(_print(llm.chat(messages, params, deltas=True)))
 
 

@@ -10,6 +10,8 @@ class Workload(StrEnum):
     FIRST_TOKEN = "first-token"
     DECODE = "decode"
     PHOTOS = "photos"
+    FOLLOW_UP = "follow-up"
+    TEXT_DECODE = "text-decode"
     CPU = "cpu"
 
 

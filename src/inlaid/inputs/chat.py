@@ -1,87 +1,115 @@
-"""Renders a conversation with the model's chat template, and gathers its images in order."""
+"""Renders a conversation with the model's chat template, and puts each item in its placeholder's place."""
 
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
 from inlaid.errors import InvalidRequest, brief, check_mapping
+from inlaid.inputs.forms import Forms, Part
+from inlaid.inputs.items import Item
 from inlaid.inputs.tokenizer import PromptTokenizer
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.parts import Embeds, Image, Video
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-IMAGE_PARTS = ("image_url", "image_pil", "image")  # OpenAI's, vLLM's and Hugging Face's
-
-
-class ImageInput(NamedTuple):
-    source: Any
-    name: str  # for messages
-    low_detail: bool = False
+PART_CLASSES = {"image": Image, "video": Video}
+SUFFIXES = ("", "_url", "_pil", "_embeds")  # of a part's type: Hugging Face's, OpenAI's, and two of vLLM's
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, *, takes_parts: bool) -> None:
-        """`takes_parts`: a multimodal template walks a list of parts, and a text model's expects a string."""
+    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, forms: Forms) -> None:
         self._renderer, self._template = checkpoint.tokenizer, checkpoint.chat_template
-        self._tokenizer, self._takes_parts = tokenizer, takes_parts
+        self._tokenizer, self._forms = tokenizer, forms
+        # A multimodal template walks a list of parts, and a text model's expects a string.
+        self._takes_parts = any(reader.in_template for reader in forms.readers.values())
 
-    def render(self, messages: Any, tools: Any, template_kwargs: Any) -> tuple[list[int], list[ImageInput]]:
-        """The token ids, with one placeholder for each image, and the images."""
+    def render(self, messages: Any, tools: Any, template_kwargs: Any) -> list[Part]:
         if not self._template:
             raise InvalidRequest("This model has no chat template. Use generate() with a plain prompt.")
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidRequest(f"A conversation must be a list of one or more messages, not {brief(messages)}.")
         if tools and "tools" not in str(self._template):
             raise InvalidRequest("This model's chat template has no place for tools.")
-        images: list[ImageInput] = []
-        plain = [self._message(message, f"messages[{index}]", images) for index, message in enumerate(messages)]
+        items: list[Item] = []
+        plain = [self._message(message, f"messages[{index}]", items) for index, message in enumerate(messages)]
         options = dict(check_mapping("chat_template_kwargs", template_kwargs))
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         template = None if isinstance(self._template, dict) else self._template  # the tokenizer picks among its own
         try:
             text = self._renderer.apply_chat_template(
-                self._escape(plain), tools=self._escape(tools or None), chat_template=template, tokenize=False,
+                plain,
+                tools=self._escape(tools or None),
+                chat_template=template,
+                tokenize=False,
                 **self._escape(options),
-            )  # fmt: skip
+            )
         except Exception as error:
             raise InvalidRequest(f"The chat template refused the conversation: {error}") from error
-        return self._tokenizer.encode(text, add_special_tokens=False), images
+        return self._forms.fill(text, items, self._tokenizer.secret_placeholder)
 
-    def _message(self, message: Any, name: str, images: list[ImageInput]) -> dict[str, Any]:
+    def _message(self, message: Any, name: str, items: list[Item]) -> dict[str, Any]:
         plain = dict(check_mapping(name, message))
         if plain.get("role") not in ROLES:
             raise InvalidRequest(f"{name} has the role {brief(plain.get('role'))}. Supported: {', '.join(ROLES)}.")
-        content = plain.get("content")
+        if plain["role"] == "developer" and "developer" not in str(self._template):
+            plain["role"] = "system"  # some templates drop a role that they don't know
+        content = plain.pop("content", None)
         if content is None and plain["role"] == "assistant":
             content = ""
         if not isinstance(content, str | list | tuple):
             raise InvalidRequest(f"{name}.content must be a string or a list of parts, not {type(content).__name__}.")
-        given = [content] if isinstance(content, str) else content or [""]
-        parts = [self._part(part, f"{name}.content[{index}]", images) for index, part in enumerate(given)]
-        plain["content"] = parts if self._takes_parts else "\n".join(part["text"] for part in parts)
         if calls := plain.get("tool_calls"):
             if "tool_calls" not in str(self._template) or not isinstance(calls, list | tuple):
                 raise InvalidRequest(f"{name}.tool_calls must be a list, for a chat template with a place for them.")
             plain["tool_calls"] = [_with_parsed_arguments(check_mapping(f"{name}.tool_calls", call)) for call in calls]
-        return plain
+        given = [content] if isinstance(content, str) else content or [""]
+        parts = [self._part(part, f"{name}.content[{index}]") for index, part in enumerate(given)]
+        items += (part for part in parts if isinstance(part, Item))
+        return {**self._escape(plain), "content": self._content(parts)}
 
-    def _part(self, part: Any, name: str, images: list[ImageInput]) -> dict[str, str]:
-        part = {"type": "text", "text": part} if isinstance(part, str) else check_mapping(name, part)
-        kind = part.get("type")
-        if kind == "text":
-            if not isinstance(part.get("text"), str):
-                raise InvalidRequest(f"{name}.text must be a string, not {type(part.get('text')).__name__}.")
-            return {"type": "text", "text": part["text"]}
-        if kind not in IMAGE_PARTS:
-            raise InvalidRequest(f"{name} has the type {brief(kind)}. Supported: text, {', '.join(IMAGE_PARTS)}.")
+    def _content(self, parts: Sequence[str | Item]) -> str | list[dict[str, str]]:
         if not self._takes_parts:
-            raise InvalidRequest(f"{name} is an image, but this model takes only text.")
-        payload = part.get(kind, part.get("url", part.get("path")))
-        payload = payload if isinstance(payload, Mapping) else {"url": payload}
-        if (detail := payload.get("detail")) not in (None, "auto", "low", "high"):
-            raise InvalidRequest(f"{name} has the detail {brief(detail)}. Supported: auto, low, high.")
-        images.append(ImageInput(payload.get("url"), f"Image {len(images) + 1} ({name})", detail == "low"))
-        return {"type": "image"}
+            runs = groupby(parts, key=lambda part: isinstance(part, str))
+            return "".join(("\n" if is_text else "").join(map(self._spell, run)) for is_text, run in runs)
+        return [
+            {"type": part.reader.name}
+            if isinstance(part, Item) and part.reader and part.reader.in_template
+            else {"type": "text", "text": self._spell(part)}
+            for part in parts
+        ]
+
+    def _spell(self, part: str | Item) -> str:
+        if isinstance(part, str):
+            return self._tokenizer.escape(part)
+        return part.reader.placeholder if part.reader else self._tokenizer.secret_placeholder
+
+    def _part(self, part: Any, name: str) -> str | Item:
+        if isinstance(part, str):
+            return part
+        if isinstance(part, Image | Video | Embeds):
+            return self._forms.item(part, name)
+        fields = dict(check_mapping(name, part))
+        kind = fields.pop("type", None)
+        if kind == "text":
+            if not isinstance(fields.get("text"), str):
+                raise InvalidRequest(f"{name}.text must be a string, not {type(fields.get('text')).__name__}.")
+            return fields["text"]
+        modalities = [*PART_CLASSES, *self._forms.readers]
+        modality = next((each for each in modalities for suffix in SUFFIXES if kind == each + suffix), None)
+        if modality is None:
+            raise InvalidRequest(f"{name} has the type {brief(kind)}, which this model doesn't take.")
+        is_encoded = kind == f"{modality}_embeds"
+        reader = self._forms.reader(modality, is_encoded=is_encoded)
+        value = next((fields.pop(key) for key in (kind, "url", "path") if key in fields), None)
+        if modality in PART_CLASSES and not is_encoded and not isinstance(value, Image | Video):
+            if isinstance(value, Mapping):
+                fields |= value
+                value = fields.pop("url", None)
+            value = PART_CLASSES[modality](value, detail=fields.pop("detail", None) or "auto")
+        options = check_mapping(name, fields, () if is_encoded else reader.option_names)
+        return Item(reader, value, f"{modality.capitalize()} at {name}", is_encoded, options)
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -1,16 +1,15 @@
 """Reads an image as a person would see it: upright, in RGB, over white."""
 
 import io
-import os
 import threading
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from inlaid.errors import InvalidRequest
-from inlaid.inputs.sources import read_source
+from inlaid.inputs.sources import is_file, read_source
 
 # Pillow has plugins for many more, and one of them runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM")
@@ -29,14 +28,22 @@ _UPRIGHT = {
 _callers_image_lock = threading.Lock()
 
 
+def is_image(file: BinaryIO) -> bool:
+    try:
+        Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        return False
+    except Exception:  # it began as one, and `open_image` will say what is wrong with it
+        pass
+    return True
+
+
 def open_image(source: Any) -> Image.Image:
     """An image of our own whose size is known. From a file, only the header has been decoded."""
-    if isinstance(source, str | os.PathLike):
-        source = read_source(source)
     image: Image.Image
     try:
-        if isinstance(source, bytes | bytearray | memoryview):
-            image = Image.open(io.BytesIO(source), formats=FORMATS)
+        if is_file(source):
+            image = Image.open(io.BytesIO(read_source(source)), formats=FORMATS)
         elif isinstance(source, Image.Image):
             with _callers_image_lock:
                 image = source.copy()
@@ -80,7 +87,10 @@ def _orientation(image: Image.Image) -> int:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # `convert` would clip these to white
         values = np.asarray(image)
-        grey = _to_uint8(values.astype(np.uint16) if image.mode.startswith("I;16") else values)
+        is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+        grey = _to_uint8(values.astype(np.uint16) if is_16_bit else values)
+        if is_16_bit and getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+            grey = 255 - grey  # "white is zero", which Pillow undoes only at fewer bits
         if (transparent := image.info.get("transparency")) is not None:
             grey = np.where(values == transparent, np.uint8(255), grey)
         image = Image.fromarray(grey)
@@ -102,14 +112,15 @@ def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
 
 
 def _to_uint8(values: np.ndarray) -> np.ndarray:
-    """White is 255, but 65,535 in uint16 or in integers that pass 255, and 1 in floats that don't pass it."""
+    """White is 255, but 65,535 in uint16 or in integers that pass 255, and 1 in floats that stay near it."""
     if values.dtype == np.uint8:
         return values
-    darkest, brightest = values.min(), values.max()
+    darkest, brightest, slack = values.min(), values.max(), 0.0
     if values.dtype.kind in "fb":
-        white = 1 if brightest <= 1 else 255
+        white = 1 if brightest < 16 else 255  # so that normalised values are refused, and not taken for black
+        slack = white / 4  # resampling overshoots
     else:
         white = 65535 if values.dtype == np.uint16 or brightest > 255 else 255
-    if not (darkest >= 0 and brightest <= white):
+    if not (darkest >= -slack and brightest <= white + slack):
         raise InvalidRequest(f"its values run from {darkest} to {brightest}, outside 0 to {white}")
-    return np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+    return np.rint(values.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)

@@ -1,11 +1,12 @@
 """Joins a prompt and its `SamplingParams` into requests that are sure to finish."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from inlaid.config import Capacity
 from inlaid.errors import InvalidRequest
+from inlaid.models.checkpoint import Checkpoint
 from inlaid.prompt import Prompt, digest, extend_page_keys
 from inlaid.request import Request
 from inlaid.sampling_params import GREEDY_BELOW, Sampling, SamplingParams
@@ -22,7 +23,10 @@ CHECKPOINT_NAMES = {
 
 
 class RequestFactory:
-    def __init__(self, generation_config: Mapping[str, Any], vocab_size: int, capacity: Capacity) -> None:
+    def __init__(self, checkpoint: Checkpoint, capacity: Capacity) -> None:
+        generation_config, vocab_size = checkpoint.generation_defaults, checkpoint.vocab_size
+        added = checkpoint.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
         self._vocab_size, self._capacity = vocab_size, capacity
         self._defaults: dict[str, Any] = {
             ours: generation_config.get(theirs) for ours, theirs in CHECKPOINT_NAMES.items()
@@ -34,7 +38,7 @@ class RequestFactory:
         self._eos_ids = {token for token in (eos if isinstance(eos, list) else [eos]) if token in range(vocab_size)}
 
     def make(
-        self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], spare_seed: int
+        self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], name: str, spare_seed: int
     ) -> list[Request]:
         """One request for each of the `n` answers. They share the prompt's pages through the prefix cache."""
         sampling = self._resolve(params, len(prompt))
@@ -48,7 +52,7 @@ class RequestFactory:
                 seed=int.from_bytes(digest(f"{seed} {index}".encode())[:8], "little"),
                 prompt_logprobs=None if index else sampling.prompt_logprobs,
             )
-            requests.append(Request(request_id, prompt, own, page_keys.copy()))
+            requests.append(Request(request_id, name, prompt, own, page_keys.copy()))
         return requests
 
     def _resolve(self, params: SamplingParams, num_prompt_tokens: int) -> Sampling:
@@ -58,13 +62,17 @@ class RequestFactory:
         min_tokens, room = params.min_tokens or 0, self._capacity.max_model_len - num_prompt_tokens
         max_tokens = params.max_tokens or max(min(room, self._default_max_tokens), min_tokens)
         if max_tokens > room:
+            limit = "max_tokens" if params.max_tokens else "min_tokens"
             raise InvalidRequest(
-                f"The prompt is too long: its {num_prompt_tokens} tokens and max_tokens of {max_tokens} come to more "
+                f"The prompt is too long: its {num_prompt_tokens} tokens and {limit} of {max_tokens} come to more "
                 f"than max_model_len, which is {self._capacity.max_model_len}."
             )
         if min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens ({min_tokens}) is more than max_tokens ({max_tokens}).")
         temperature, top_k = 1.0 if params.temperature is None else params.temperature, params.top_k or 0
+        # A special token is left out of the text, where its spelling would be looked for in vain.
+        stop_ids = [self._special_ids[text] for text in params.stop or () if text in self._special_ids]
+        stop_ids += params.stop_token_ids or ()
         return Sampling(
             max_tokens=max_tokens,
             min_tokens=min_tokens,
@@ -73,7 +81,7 @@ class RequestFactory:
             top_p=1.0 if params.top_p is None else params.top_p,
             min_p=params.min_p or 0.0,
             stop=tuple(params.stop or ()),
-            end_token_ids=frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._eos_ids),
+            end_token_ids=frozenset(stop_ids).union(() if params.ignore_eos else self._eos_ids),
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty or 0.0,
             frequency_penalty=params.frequency_penalty or 0.0,

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,18 +18,25 @@ class PromptTokenizer:
     prompt, the result is simply the model's own tokenizer's.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, placeholders: Sequence[str]) -> None:
+        """`placeholders` are escaped too, though they may not be tokens."""
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self._specials = {token.content: (token_id, token) for token_id, token in added.items() if token.special}
-        spellings = sorted(self._specials, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._special_start = re.compile(f"(?={self._special.pattern})(.)", re.DOTALL)
+        spellings = [*self._specials, *placeholders]
+        self._special = re.compile(_any_of(list(self._specials)))
+        self._special_start = re.compile(f"(?={_any_of(spellings)})(.)", re.DOTALL)
         self._beginnings = {spelling[:length] for spelling in spellings for length in range(1, len(spelling))}
         self._longest = max(map(len, spellings), default=0)
         self._mark = f"{secrets.randbits(128):039d}"  # digits, which no filter of a template changes
+        self.secret_placeholder = f"<{secrets.randbits(128)}>"  # for what has no placeholder of its own
+        # Some tokenizers add a space at the very start, so later runs of text are encoded behind a special token.
+        self._lead = next((text for text, (_, token) in self._specials.items() if not token.rstrip), "")
+        probe = self._tokenizer.encode("a")
+        own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
+        self.special_edges: tuple[list[int], list[int]] = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
     def escape(self, text: str) -> str:
         escaped = self._special_start.sub(lambda match: match[1] + self._mark, text)
@@ -38,7 +46,9 @@ class PromptTokenizer:
             return escaped[:end] + self._mark + escaped[end:]
         return escaped
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, begins_prompt: bool) -> list[int]:
+        if self._lead and not begins_prompt:
+            return self.encode(self._lead + text, begins_prompt=True)[1:]
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -46,10 +56,10 @@ class PromptTokenizer:
                 f"The prompt isn't valid Unicode: it has the lone surrogate {text[error.start]!a}."
             ) from error
         if self._mark not in text:
-            return _encode(self._tokenizer, text, add_special_tokens)
+            return _encode(self._tokenizer, text)
         tokenizer, real_ids = self._aliased
         text = "".join(self._special.sub(lambda match: self._alias(match[0]), run) for run in text.split(self._mark))
-        return [real_ids.get(token_id, token_id) for token_id in _encode(tokenizer, text, add_special_tokens)]
+        return [real_ids.get(token_id, token_id) for token_id in _encode(tokenizer, text)]
 
     def _alias(self, spelling: str) -> str:
         return f"\x00{self._mark}:{self._specials[spelling][0]}\x00"
@@ -67,6 +77,10 @@ class PromptTokenizer:
         return tokenizer, {aliases[self._alias(text)]: real for text, (real, _) in self._specials.items()}
 
 
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _any_of(spellings: Sequence[str]) -> str:
+    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
     # Unlike `encode`, this lets go of the GIL.
-    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -50,14 +50,14 @@ class Group(NamedTuple):
 PagedPlan = Tiles | list[Group]
 
 
-def tile_arrays(sequences: Sequences) -> dict[str, np.ndarray]:
+def tile_arrays(sequences: Sequences, tile_size: int = QUERY_TILE) -> dict[str, np.ndarray]:
     """The arrays that `plan` needs on the device. `pages` is last: in a decode batch only its length varies."""
     starts, lengths, page_offsets, pages, _ = sequences
-    owner, offset = cut_into_tiles(lengths)
+    owner, offset = cut_into_tiles(lengths, tile_size)
     first_rows = np.cumsum(lengths) - lengths
-    num_queries = np.minimum(lengths[owner] - offset, QUERY_TILE)
+    num_queries = np.minimum(lengths[owner] - offset, tile_size)
     tiles = np.stack((first_rows[owner] + offset, num_queries, starts[owner] + offset, page_offsets[owner]), 1)
-    decodes = lengths[owner] == 1
+    decodes = np.minimum(lengths[owner], tile_size) == 1
     prefill = tiles[~decodes]
     longest_first = np.argsort(-prefill[:, 2], kind="stable")
     return {"decode_tiles": tiles[decodes], "prefill_tiles": prefill[longest_first], "pages": pages}

@@ -17,10 +17,10 @@ def ranks_within(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def cut_into_tiles(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def cut_into_tiles(lengths: np.ndarray, size: int = QUERY_TILE) -> tuple[np.ndarray, np.ndarray]:
     """For each tile, the run of queries that it belongs to and its offset there."""
-    counts = -(-lengths // QUERY_TILE)
-    return np.repeat(np.arange(len(lengths)), counts), ranks_within(counts) * QUERY_TILE
+    counts = -(-lengths // size)
+    return np.repeat(np.arange(len(lengths)), counts), ranks_within(counts) * size
 
 
 def keys_per_block(queries: Tensor) -> int:

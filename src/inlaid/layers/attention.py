@@ -26,7 +26,6 @@ class SelfAttention:
         head_norm_eps: float | None,
     ) -> None:
         self.num_kv_heads, self.head_size = num_kv_heads, head_size
-        self.cache_shape = (2 * num_kv_heads, head_size)
         q_width, kv_width = num_heads * head_size, num_kv_heads * head_size
         widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
         self.qkv = linear(weights, width, widths, bias=qkv_bias, few_rows=True)

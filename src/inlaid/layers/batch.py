@@ -1,8 +1,21 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from inlaid.kernels.paged_attention import PagedPlan
+from inlaid.kernels.paged_attention import PagedPlan, paged_attention
+
+
+@dataclass(frozen=True, slots=True)
+class BatchSpan:
+    """Rows of a batch that come from one item of one request."""
+
+    request_id: str
+    modality: str  # its key in `multi_modal_data`, or "embedding"
+    rows: slice  # of the batch
+    start: int  # the first one's index in its prompt
+    first_row: int  # the first one's index among its item's rows; a chunk or a cache hit may begin inside an item
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,7 +24,14 @@ class Batch:
 
     inputs: Tensor  # [rows, the model's row width]: a token's embedding or a media row
     positions: Tensor  # [rows, 3], float32
+    spans: Sequence[BatchSpan]
     modalities: Tensor  # [rows], values of `Modality`
     slots: Tensor  # [rows]: where each row's keys and values go
     plan: PagedPlan
     caches: list[Tensor]  # one for each of the model's `cache_shapes`: [slots, *shape]
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Causal attention of each row over its own sequence, from [rows, heads, size] to [rows, heads * size]."""
+        qkv = torch.cat((queries, keys, values), 1)
+        self.caches[layer].index_put_((self.slots,), qkv[:, queries.shape[1] :])
+        return paged_attention(qkv, self.caches[layer], self.plan)

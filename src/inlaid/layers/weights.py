@@ -15,6 +15,7 @@ from torch import Tensor
 RANDOM_WEIGHT_STD = 0.02
 
 Layer = TypeVar("Layer")
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 class Weights:
@@ -40,6 +41,12 @@ class Weights:
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor on the device, in the model's dtype."""
         return self.borrow(name, *shape).to(self.dtype, copy=self.device.type == "cpu")
+
+    def load(self, module: Module, prefix: str) -> Module:
+        """Fill a `torch.nn.Module` from the tensors under `prefix`, and return it ready to run."""
+        state = module.state_dict()
+        module.load_state_dict({name: self.borrow(f"{prefix}.{name}", *state[name].shape) for name in state})
+        return module.to(self.device, self.dtype).eval()
 
     def borrow(self, name: str, *shape: int) -> Tensor:
         """The tensor on the device, in its stored dtype. On a CPU it is a view of the file, so keep only a copy."""

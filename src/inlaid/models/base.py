@@ -1,115 +1,63 @@
-"""What a model family provides: a `Processor` for the host, and a `Model` for the device."""
-
-from __future__ import annotations
+"""What a model family provides: readers for the host, and arithmetic for the device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
-import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from inlaid.layers.batch import Batch
 from inlaid.layers.weights import Weights
 from inlaid.models.checkpoint import Checkpoint
-from inlaid.prompt import Media, Modality, Prompt, Span
-
-Part = np.ndarray | Media  # token ids, or an item
-
-
-class ImagePlan(NamedTuple):
-    """What an image will become, known from its size alone."""
-
-    sizes: tuple[tuple[int, int], ...]  # (width, height) after each resize
-    grid: tuple[int, ...]
-    num_rows: int
-    num_patches: int
-
-
-class ImageProcessor(ABC):
-    """Turns pictures into an encoder's input. Options have the names of the Hugging Face processor's."""
-
-    placeholder_id: int  # stands for one image in a caller's prompt
-    low_detail: Mapping[str, Any]  # the options that `detail: "low"` means
-
-    @abstractmethod
-    def resolve_options(self, layers: Sequence[Mapping[str, Any]]) -> Any:
-        """The checkpoint's options under each of `layers` in turn. Raises `InvalidRequest` for a bad one."""
-
-    @abstractmethod
-    def plan(self, width: int, height: int, options: Any) -> ImagePlan: ...
-
-    @abstractmethod
-    def pixels(self, image: Image.Image, plan: ImagePlan) -> np.ndarray:
-        """The encoder's input for an upright RGB image, as uint8: scaling it is the device's work."""
-
-    @abstractmethod
-    def max_patches(self, options: Any) -> int:
-        """The cost of the largest image under these options."""
-
-    @abstractmethod
-    def blank(self, num_patches: int) -> Media:
-        """An item of at least this cost, to measure the encoder's memory with."""
-
-
-class Processor:
-    """Lays parts out as a `Prompt`. It needs no weights. As it stands, it serves a text model."""
-
-    images: ImageProcessor | None = None
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.vocab_size: int = checkpoint.config.get_text_config().vocab_size
-
-    def expand(self, media: Media) -> Sequence[np.ndarray | range]:
-        """What stands for an item: token ids, and ranges of its rows."""
-        return [range(media.num_rows)]
-
-    def positions(self, num_tokens: int, spans: Sequence[Span]) -> tuple[np.ndarray | None, float]:
-        """The positions of a prompt that has media, if they aren't 0..n, and the delta for what follows it."""
-        return None, 0
-
-    def lay_out(self, root_key: bytes, parts: Sequence[Part]) -> Prompt:
-        runs: list[np.ndarray] = []
-        spans: list[Span] = []
-        length = 0
-        for part in parts:
-            for piece in self.expand(part) if isinstance(part, Media) else [part]:
-                if isinstance(piece, range):
-                    assert isinstance(part, Media) and self.images is not None
-                    spans.append(Span(length, len(piece), part, piece.start))
-                    piece = np.full(len(piece), self.images.placeholder_id)
-                runs.append(piece)
-                length += len(piece)
-        positions, delta = self.positions(length, spans) if spans else (None, 0)
-        return Prompt(root_key, np.concatenate(runs).astype(np.int32), tuple(spans), positions, delta)
+from inlaid.models.encoder import Encoder, EncoderReader
+from inlaid.models.readers import Reader
+from inlaid.prompt import Media
 
 
 class Model(ABC):
-    """A model's weights and arithmetic. It holds no request's state."""
+    """A model's weights and arithmetic. It holds no request's state. docs/own-encoders.md lists what is public."""
 
-    processor_class: ClassVar[type[Processor]] = Processor
+    encoders: ClassVar[Mapping[str, type[Encoder]]] = {}  # by their key in `multi_modal_data`
 
-    vocab_size: int
-    max_positions: int
-    row_width: int  # of `Batch.inputs`; an encoder may add features to the decoder's width
-    cache_shapes: list[tuple[int, ...]]  # what each layer keeps for a token
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        config = checkpoint.config.get_text_config()
+        self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+        self.max_positions: int = config.max_position_embeddings
+        self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        num_kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        self.cache_shapes = [(2 * num_kv_heads, self.head_size)] * config.num_hidden_layers  # for a token, by layer
+        self.row_width = self.hidden_size  # of `Batch.inputs`; a tower may add features
+        self.attached = {name: encoder_class(checkpoint) for name, encoder_class in self.encoders.items()}
+        for encoder in self.attached.values():
+            encoder.load(weights)
 
-    @abstractmethod
-    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None: ...
+    @classmethod
+    def readers(cls, checkpoint: Checkpoint) -> dict[str, Reader]:
+        """The modalities that the model takes, by name."""
+        return {name: EncoderReader(checkpoint, name, kind(checkpoint)) for name, kind in cls.encoders.items()}
+
+    @property
+    def reads_spans(self) -> bool:
+        """Whether `forward` may look at `Batch.spans`, which a CUDA graph would skip."""
+        return True
 
     @staticmethod
     def tensor_name(stored_name: str) -> str | None:
         """The name by which the model asks for a checkpoint's tensor, or None to skip the tensor."""
         return stored_name
 
+    def pixel_values(self, items: Sequence[Media]) -> Tensor:
+        """What the tower starts from, as the Hugging Face processor lays it out. The items are of one modality."""
+        raise TypeError(f"{type(self).__name__} has no tower.")
+
     def encode(self, items: Sequence[Media]) -> Tensor:
-        """The items' rows, end to end: [rows, row_width]. An item's rows don't depend on the others."""
-        raise TypeError(f"{type(self).__name__} has no encoder.")
+        """The rows of items of one modality, end to end: [rows, row_width]. None depends on the others."""
+        raise TypeError(f"{type(self).__name__} has no tower.")
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:
-        """[rows, row_width]"""
+        """[rows, hidden_size]"""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
@@ -117,7 +65,3 @@ class Model(ABC):
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...
-
-
-def blank_image(shape: tuple[int, ...], grid: tuple[int, ...], num_rows: int, num_patches: int) -> Media:
-    return Media(Modality.IMAGE, b"", np.zeros(shape, np.uint8), grid, num_rows, num_patches)

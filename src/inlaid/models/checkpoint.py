@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from inlaid.prompt import digest
 
@@ -45,10 +45,23 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         """The config in today's layout, whichever layout the file has."""
-        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        try:
+            if self.raw_config.get("model_type") not in CONFIG_MAPPING:  # a registered model may have its own
+                return PreTrainedConfig.from_dict(self.raw_config)
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # its validators raise many types
+            raise ValueError(f"The config.json of {self.name} can't be used: {error}") from error
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The engine's own. Calling it with truncation or padding would change it for everyone."""
+        return self.load_tokenizer()
+
+    def load_tokenizer(self) -> Any:
         if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise ValueError(f"{self.name} has no tokenizer (tokenizer.json).")
         return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
@@ -60,19 +73,26 @@ class Checkpoint:
 
     @cached_property
     def generation_defaults(self) -> dict[str, Any]:
-        from_config = {"eos_token_id": self.config.get_text_config().eos_token_id or self.tokenizer.eos_token_id}
+        eos = getattr(self.config.get_text_config(), "eos_token_id", None)
+        from_config = {"eos_token_id": self.tokenizer.eos_token_id if eos is None else eos}
         published = self.read_json("generation_config.json")
         return from_config | {name: value for name, value in published.items() if value is not None}
 
     @cached_property
     def image_settings(self) -> dict[str, Any]:
-        settings = self.read_json("processor_config.json").get("image_processor")
-        settings = settings or self.read_json("preprocessor_config.json")
-        if not settings:
+        if not (settings := self._settings("image_processor", "preprocessor_config.json")):
             raise ValueError(f"{self.name} has no preprocessor_config.json, so its images can't be prepared.")
+        return settings
+
+    @cached_property
+    def video_settings(self) -> dict[str, Any]:
+        return self._settings("video_processor", "video_preprocessor_config.json") or self.image_settings
+
+    def _settings(self, section: str, own_file: str) -> dict[str, Any]:
+        settings = self.read_json("processor_config.json").get(section) or self.read_json(own_file)
         for step in ("do_resize", "do_rescale", "do_normalize"):
             if settings.get(step) is False:
-                raise ValueError(f"{self.name} turns off {step} for its images, which isn't supported.")
+                raise ValueError(f"{self.name} turns off {step} for its {section}, which isn't supported.")
         return {name: value for name, value in settings.items() if value is not None}
 
     def read_json(self, name: str) -> dict[str, Any]:

@@ -54,9 +54,8 @@ class Decoder(Model):
         config = checkpoint.config.get_text_config()
         if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
             raise ValueError(f"{checkpoint.name} uses sliding-window attention, which isn't supported.")
-        width = self.row_width = config.hidden_size
-        head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
-        self.vocab_size, self.max_positions = config.vocab_size, _max_positions(config)
+        super().__init__(checkpoint, weights)
+        width, head_size, self.max_positions = self.hidden_size, self.head_size, _max_positions(config)
         frequencies, scale = _frequencies(config, head_size)
         self.rotary = Rotary(frequencies, self.rotary_axes(config, head_size // 2), weights.device, scale)
 
@@ -75,7 +74,10 @@ class Decoder(Model):
         self.head: Product = parts[0]
         self.layers: list[DecoderLayer] = parts[1]
         self.norm = Norm(body / "norm", width, config.rms_norm_eps)
-        self.cache_shapes = [layer.attention.cache_shape for layer in self.layers]
+
+    @property
+    def reads_spans(self) -> bool:
+        return type(self).forward is not Decoder.forward
 
     @staticmethod
     def tensor_name(stored_name: str) -> str | None:
@@ -91,10 +93,14 @@ class Decoder(Model):
 
     def forward(self, batch: Batch) -> Tensor:
         rotation = self.rotary(batch.positions)
-        stream, delta = batch.inputs.clone(), None  # [rows, width]; each norm adds the branch before it
-        for layer, cache in zip(self.layers, batch.caches, strict=True):
+        # A tower may put features beside its rows, for the first layers to add (deepstack). Text's are zero.
+        inputs, *features = batch.inputs.split(self.hidden_size, 1)
+        stream, delta = inputs.clone(memory_format=torch.contiguous_format), None  # a norm adds the branch before it
+        for index, (layer, cache) in enumerate(zip(self.layers, batch.caches, strict=True)):
             delta = layer.attention(layer.attention_norm(stream, delta), rotation, cache, batch)
             delta = layer.mlp(layer.mlp_norm(stream, delta))
+            if index < len(features):
+                delta += features[index]
         return self.norm(stream, delta)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Finds a checkpoint's family by its architecture string, and loads it."""
 
-from typing import Any
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
 
 import torch
 
@@ -8,16 +10,20 @@ from inlaid.config import EngineConfig
 from inlaid.layers.weights import Weights
 from inlaid.models.base import Model
 from inlaid.models.checkpoint import Checkpoint
-from inlaid.models.qwen2_5_vl import Qwen25VL
-from inlaid.models.smolvlm import SmolVLM
+from inlaid.models.qwen_vl import Qwen2VL, Qwen3VL, Qwen25VL
+from inlaid.models.smolvlm import SmolVLM, SmolVLM2
 from inlaid.models.text import Llama, Qwen2, Qwen3
 
+ENTRY_POINT_GROUP = "inlaid.models"
 FAMILIES: dict[str, type[Model]] = {
     "Idefics3ForConditionalGeneration": SmolVLM,
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
+    "Qwen2VLForConditionalGeneration": Qwen2VL,
     "Qwen2_5_VLForConditionalGeneration": Qwen25VL,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3VLForConditionalGeneration": Qwen3VL,
+    "SmolVLMForConditionalGeneration": SmolVLM2,
 }
 DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -27,16 +33,46 @@ DTYPES = {
     "float": torch.float32,
 }
 
+Family = TypeVar("Family", bound=type[Model])
+_registered: dict[str, type[Model]] = {}
 
-def find_family(checkpoint: Checkpoint) -> type[Model]:
-    architectures = checkpoint.raw_config.get("architectures") or []
+
+def register_model(architecture: str, model_class: Any = None) -> Callable[[Family], Family]:
+    """Serve checkpoints of this architecture with a subclass of `Model`. Without the class, it is a decorator."""
+
+    def register(family: Family) -> Family:
+        _registered[architecture] = _checked(architecture, family)
+        return family
+
+    if not isinstance(architecture, str):
+        raise TypeError('register_model needs an architecture\'s name first, as in @register_model("MyModel").')
+    return register if model_class is None else register(model_class)
+
+
+def get_model_class(architecture: str) -> Any:
+    """The class that serves an architecture, to make a subclass of."""
+    if family := _registered.get(architecture) or FAMILIES.get(architecture):
+        return family
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    if architecture not in installed.names:
+        supported = ", ".join([*FAMILIES, *sorted({*_registered, *installed.names} - FAMILIES.keys())])
+        raise ValueError(f"No model has the architecture {architecture}. Supported: {supported}.")
+    return _checked(architecture, installed[architecture].load())
+
+
+def _checked(architecture: str, family: Any) -> type[Model]:
+    if not (isinstance(family, type) and issubclass(family, Model)):
+        raise TypeError(f"The class for {architecture} must be a subclass of inlaid.Model, not {family!r}.")
+    return family
+
+
+def find_family(checkpoint: Checkpoint, config: EngineConfig) -> type[Model]:
     if checkpoint.raw_config.get("quantization_config"):
         raise ValueError(f"{checkpoint.name} is quantised, which isn't supported.")
-    for architecture in architectures:
-        if architecture in FAMILIES:
-            return FAMILIES[architecture]
-    found = f"the architecture {', '.join(architectures)}" if architectures else "no architecture in its config.json"
-    raise ValueError(f"{checkpoint.name} has {found}. Supported: {', '.join(FAMILIES)}.")
+    architectures = checkpoint.raw_config.get("architectures")
+    if not (config.architecture or architectures):
+        raise ValueError(f"{checkpoint.name} has no architectures in its config.json. Name one with `architecture`.")
+    return get_model_class(config.architecture or architectures[0])  # type: ignore[index]
 
 
 def choose_device(name: Any) -> torch.device:
@@ -62,7 +98,7 @@ def choose_dtype(name: Any, checkpoint: Checkpoint, device: torch.device) -> tor
 
 
 def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Model:
-    family = find_family(checkpoint)
+    family = find_family(checkpoint, config)
     readers = None
     if config.load_format != "dummy":
         renamed = ((family.tensor_name(name), read) for name, read in checkpoint.tensor_readers().items())

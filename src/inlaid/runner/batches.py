@@ -9,9 +9,9 @@ from torch import Tensor
 
 from inlaid.config import Capacity
 from inlaid.kernels import paged_attention
-from inlaid.kernels.backend import cdiv, stage
-from inlaid.kernels.tiles import ranks_within
-from inlaid.layers.batch import Batch
+from inlaid.kernels.backend import cdiv, stage, to_device
+from inlaid.kernels.tiles import QUERY_TILE, ranks_within
+from inlaid.layers.batch import Batch, BatchSpan
 from inlaid.models.base import Model
 from inlaid.runner.media_store import MediaStore
 from inlaid.step import Chunk
@@ -33,7 +33,8 @@ class BatchBuilder:
         max_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, capacity.page_size)
         self._words = last_tokens.new_empty(WORDS_PER_ROW * (capacity.max_step_tokens + ALIGNMENT) + max_pages)
 
-    def build(self, chunks: Sequence[Chunk], num_padding: int = 0) -> Batch:
+    def build(self, chunks: Sequence[Chunk], num_padding: int = 0, *, row_by_row: bool = False) -> Batch:
+        """With `row_by_row`, every row attends as a decoding one does, so the batch has the shape of a graph's."""
         sequences = self._sequences(chunks, num_padding)
         lengths = sequences.lengths
         indices = np.repeat(sequences.starts, lengths) + ranks_within(lengths)
@@ -41,7 +42,8 @@ class BatchBuilder:
         positions = np.repeat(indices + np.repeat(deltas, lengths), 3).reshape(-1, 3).astype(np.float32)
         token_ids, modalities = np.zeros((2, len(indices)), np.int32)
         media_places = np.full(len(indices), -1)
-        pending_rows, pending_sources = [], []
+        pending_rows, pending_sources, spans = [], [], []
+        ready: list[tuple[slice, np.ndarray]] = []
 
         row = 0
         for chunk in chunks:
@@ -55,10 +57,13 @@ class BatchBuilder:
                 positions[row:next_row] = chunk.prompt.positions_between(chunk.start, chunk.end)
                 for span in chunk.prompt.spans_between(chunk.start, chunk.end):
                     covered = slice(row + span.start - chunk.start, row + span.end - chunk.start)
-                    modalities[covered] = span.media.modality
+                    spans.append(BatchSpan(chunk.request_name, span.media.label, covered, span.start, span.first_row))
+                    modalities[covered], token_ids[covered] = span.media.modality, 0
+                    if span.media.is_ready:
+                        ready.append((covered, span.media.data[span.rows]))
                     # An item is absent only if it just failed to encode, and then this chunk is thrown away.
-                    if (places := self._store.places.get(span.media.key)) is not None:
-                        media_places[covered] = places[span.first_row : span.first_row + span.length]
+                    elif (places := self._store.places.get(span.media.key)) is not None:
+                        media_places[covered] = places[span.rows]
             row = next_row
         media_rows = np.flatnonzero(media_places >= 0)
 
@@ -67,20 +72,24 @@ class BatchBuilder:
             "positions": positions.view(np.int32),
             "modalities": modalities,
             "slots": sequences.slots(np.repeat(sequences.page_offsets, lengths), indices),
-            **paged_attention.tile_arrays(sequences),
+            **paged_attention.tile_arrays(sequences, 1 if row_by_row else QUERY_TILE),
             "token_ids": token_ids,
             "pending": np.array([pending_rows, pending_sources]),
             "media": np.stack((media_rows, media_places[media_rows])),
         })  # fmt: skip
         if pending_rows:
             _copy_rows(fields["token_ids"], self._last_tokens, fields["pending"])
-        inputs = self._inputs[: len(indices)].copy_(self._model.embed(fields["token_ids"]))
+        inputs, width = self._inputs[: len(indices)], self._model.hidden_size
+        inputs[:, :width] = self._model.embed(fields["token_ids"])
+        if width < inputs.shape[1]:
+            inputs[:, width:].zero_()
+        if ready:
+            _send_rows(inputs, ready)
         if len(media_rows):
             _copy_rows(inputs, self._store.rows, fields["media"])
         plan = paged_attention.plan(sequences, fields, inputs.dtype)
-        return Batch(
-            inputs, fields["positions"].view(torch.float32), fields["modalities"], fields["slots"], plan, self._caches
-        )
+        device_positions = fields["positions"].view(torch.float32)
+        return Batch(inputs, device_positions, spans, fields["modalities"], fields["slots"], plan, self._caches)
 
     def _sequences(self, chunks: Sequence[Chunk], num_padding: int) -> paged_attention.Sequences:
         tables = [chunk.pages for chunk in chunks] + [self._spare_page] * num_padding
@@ -104,6 +113,14 @@ class BatchBuilder:
             start += room
         self._words[:start].copy_(stage(words, self._words.device), non_blocking=True)
         return fields
+
+
+def _send_rows(target: Tensor, blocks: Sequence[tuple[slice, np.ndarray]]) -> None:
+    """Put each block of host rows in its place, in one copy for each width."""
+    for width in {rows.shape[1] for _, rows in blocks}:
+        places, rows = zip(*(block for block in blocks if block[1].shape[1] == width), strict=True)
+        sent = to_device(np.concatenate(rows), target.device).view(target.dtype)
+        target[:, :width].index_put_((to_device(np.r_[places], target.device),), sent)
 
 
 def _copy_rows(target: Tensor, source: Tensor, pairs: Tensor) -> None:

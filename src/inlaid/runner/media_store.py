@@ -4,9 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from inlaid.kernels.backend import to_device
 from inlaid.models.base import Model
+from inlaid.models.encoder import run_encoder
 from inlaid.prompt import Media
 
 
@@ -23,7 +25,16 @@ class MediaStore:
         self._free = np.concatenate([*(self.places.pop(key) for key in keys), self._free])
 
     def encode(self, items: Sequence[Media]) -> dict[bytes, str]:
-        """Encode the items in one call. Returns, by key, why any failed; the others are unharmed."""
+        """Encode the items, in one call for each modality. Returns, by key, why any failed; the rest are unharmed."""
+        groups = [[item for item in items if item.label == label] for label in dict.fromkeys(i.label for i in items)]
+        return {key: reason for group in groups for key, reason in self._try(group).items()}
+
+    def run(self, items: Sequence[Media]) -> Tensor:
+        if name := items[0].encoder:
+            return run_encoder(self._model.attached[name], items, self._model.hidden_size, self.rows)
+        return self._model.encode(items)
+
+    def _try(self, items: Sequence[Media]) -> dict[bytes, str]:
         try:
             self._encode(items)
             return {}
@@ -31,10 +42,10 @@ class MediaStore:
             reason = f"{type(error).__name__}: {error}"
         if len(items) == 1:
             return {items[0].key: reason}
-        return {key: reason for item in items for key, reason in self.encode([item]).items()}
+        return {key: reason for item in items for key, reason in self._try([item]).items()}
 
     def _encode(self, items: Sequence[Media]) -> None:
         num_rows = sum(item.num_rows for item in items)
-        self.rows.index_copy_(0, to_device(self._free[:num_rows], self.rows.device), self._model.encode(items))
+        self.rows.index_copy_(0, to_device(self._free[:num_rows], self.rows.device), self.run(items))
         for item in items:
             self.places[item.key], self._free = self._free[: item.num_rows].copy(), self._free[item.num_rows :]

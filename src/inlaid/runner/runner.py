@@ -99,7 +99,8 @@ class Runner:
         for first in chunk.scored[::SLICE_ROWS]:
             last = min(first + SLICE_ROWS, chunk.scored.stop)
             logits = self.model.logits(hidden[first - chunk.start : last - chunk.start])
-            next_ids = self._send(chunk.prompt.token_ids[first + 1 : last + 1])
+            # A stand-in may lie past the vocabulary. Its score is never reported.
+            next_ids = self._send(np.minimum(chunk.prompt.token_ids[first + 1 : last + 1], self.model.vocab_size - 1))
             scores.append(score(logits, next_ids, [chunk.sampling.prompt_logprobs or 0] * (last - first)))
         return scores
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,9 @@ import torch
 
 from inlaid.config import Capacity, EngineConfig
 from inlaid.kernels.backend import cdiv, uses_triton
-from inlaid.models.base import Model, Processor
+from inlaid.models.base import Model
+from inlaid.models.encoder import EncoderReader
+from inlaid.models.readers import ImageReader, Reader, options_by_reader
 from inlaid.prompt import Media, Prompt
 from inlaid.runner.graphs import DecodeGraphs
 from inlaid.runner.runner import Runner
@@ -19,6 +21,8 @@ from inlaid.sampling_params import Sampling
 from inlaid.step import Admission, Chunk, Step
 
 logger = logging.getLogger("inlaid")
+
+Readers = Mapping[str, Reader]
 
 GIB = 2**30
 CPU_CACHE_SHARE, CPU_CACHE_LIMIT = 0.25, 4 * GIB
@@ -36,48 +40,63 @@ def gpu_budget(device: torch.device, utilization: float) -> int:
 
 
 def start_runner(
-    model: Model, processor: Processor, config: EngineConfig, device: torch.device, dtype: torch.dtype, budget: int
+    model: Model, readers: Readers, config: EngineConfig, device: torch.device, dtype: torch.dtype, budget: int
 ) -> tuple[Runner, Capacity]:
-    capacity = _capacity_without_pages(model, processor, config, device)
-    largest = processor.images.blank(capacity.max_item_patches) if processor.images else None
+    capacity = _capacity_without_pages(model, readers, config, device)
+    largest = _largest_calls(readers, capacity) if device.type == "cuda" else []
     if device.type == "cuda":
         resting_bytes, step_bytes = _measure_memory(model, capacity, device, dtype, largest)
         free_bytes = budget - resting_bytes - step_bytes - GPU_HEADROOM
     else:
-        free_bytes = int(min(psutil.virtual_memory().available * CPU_CACHE_SHARE, CPU_CACHE_LIMIT))
+        free_bytes = psutil.virtual_memory().available
+        if config.kv_cache_tokens is None:
+            free_bytes = int(min(free_bytes * CPU_CACHE_SHARE, CPU_CACHE_LIMIT))
     token_bytes = sum(math.prod(shape) for shape in model.cache_shapes) * dtype.itemsize
-    capacity = _with_pages(capacity, config, free_bytes // token_bytes, device)
+    capacity = _with_pages(capacity, config, free_bytes // token_bytes)
 
     runner = Runner(model, capacity, device, dtype)
     if device.type == "cuda":
         if not config.enforce_eager and uses_triton(device):
-            runner.graphs = DecodeGraphs(model, runner.builder, min(capacity.max_num_seqs, capacity.max_step_tokens))
+            runner.graphs = DecodeGraphs(model, runner.builder, capacity)
         # The allocator keeps this one block and carves every step from it. Left alone, it keeps a block of each size.
         torch.empty(step_bytes, dtype=torch.uint8, device=device)
         _rehearse(runner, capacity, largest)  # proves the fit
     return runner, capacity
 
 
-def _capacity_without_pages(model: Model, processor: Processor, config: EngineConfig, device: torch.device) -> Capacity:
+def _capacity_without_pages(model: Model, readers: Readers, config: EngineConfig, device: torch.device) -> Capacity:
     if (config.max_model_len or 0) > model.max_positions:
         raise ValueError(f"max_model_len is {config.max_model_len}, but the model has {model.max_positions} positions.")
     max_item_patches = config.max_encoder_patches
-    if images := processor.images:
-        options = images.resolve_options([config.mm_processor_kwargs or {}])
-        max_item_patches = max(max_item_patches, images.max_patches(options))
+    for reader, layers in options_by_reader(readers, config.mm_processor_kwargs).items():
+        options = reader.resolve_options(layers)
+        if isinstance(reader, ImageReader):
+            max_item_patches = max(max_item_patches, reader.max_patches(options))
     return Capacity(
         max_model_len=config.max_model_len or model.max_positions,
         max_num_seqs=config.max_num_seqs,
         max_step_tokens=config.max_num_batched_tokens or (8192 if device.type == "cuda" else 2048),
         max_step_patches=config.max_encoder_patches,
         max_item_patches=max_item_patches,
-        num_media_rows=config.encoder_cache_tokens if images else 0,
+        num_media_rows=config.encoder_cache_tokens if readers else 0,
         num_pages=0,
         page_size=config.block_size,
     )
 
 
-def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int, device: torch.device) -> Capacity:
+def _largest_calls(readers: Readers, capacity: Capacity) -> list[list[Media]]:
+    """The heaviest call of each encoder. A slice of video costs no more than an image."""
+    calls = []
+    for reader in readers.values():
+        if isinstance(reader, ImageReader):
+            calls.append([reader.blank(capacity.max_item_patches)])
+        elif isinstance(reader, EncoderReader) and (examples := reader.encoder.examples()):
+            media = reader.media(b"", examples[0])
+            calls.append([media] * max(1, min(capacity.max_step_patches, capacity.max_step_tokens) // media.num_rows))
+    return calls
+
+
+def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int) -> Capacity:
     page_size = capacity.page_size
     if config.kv_cache_tokens is None:
         num_useful_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, page_size)
@@ -85,7 +104,7 @@ def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int, 
     else:
         num_pages = cdiv(config.kv_cache_tokens, page_size)
     num_tokens = num_pages * page_size
-    if num_pages < 1 or (device.type == "cuda" and num_tokens > num_free_tokens):
+    if num_pages < 1 or num_tokens > num_free_tokens:
         raise ValueError(
             f"After the weights and a step's activations, memory has room for {max(num_free_tokens, 0)} tokens of KV "
             "cache, which is too few. Raise gpu_memory_utilization, or lower kv_cache_tokens, max_num_batched_tokens, "
@@ -104,7 +123,7 @@ def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int, 
 
 
 def _measure_memory(
-    model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype, largest: Media | None
+    model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype, largest: Sequence[Sequence[Media]]
 ) -> tuple[int, int]:
     """The bytes reserved between steps, with no KV cache, and the bytes to set aside for the heaviest step."""
     torch.cuda.empty_cache()
@@ -126,10 +145,10 @@ def _measure_memory(
     return resting_bytes, int(peak_bytes * FRAGMENTATION)
 
 
-def _rehearse(runner: Runner, capacity: Capacity, largest: Media | None) -> None:
+def _rehearse(runner: Runner, capacity: Capacity, largest: Sequence[Sequence[Media]]) -> None:
     """Run the heaviest work that admission allows, on the spare page. This also compiles every kernel."""
-    if largest is not None:
-        runner.model.encode([largest])
+    for items in largest:
+        runner.store.run(items)
     costly = Sampling(max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, logit_bias=((0, 1),), logprobs=1)
     num_sequences = min(capacity.max_num_seqs, capacity.max_step_tokens)
     lengths, num_spare = [], capacity.max_step_tokens - num_sequences
@@ -144,6 +163,6 @@ def _run_step(runner: Runner, capacity: Capacity, sampling: Sampling, lengths: S
     for row, length in enumerate(lengths):
         prompt = Prompt(b"", np.zeros(length, np.int32))
         pages = np.full(cdiv(length, capacity.page_size), capacity.num_pages, np.int32).tobytes()
-        chunks.append(Chunk(row, row, prompt, sampling, 0, length, [0] * length, pages, True, range(0)))
+        chunks.append(Chunk(row, "", row, prompt, sampling, 0, length, [0] * length, pages, True, range(0)))
         admitted.append(Admission(row, prompt, sampling, []))
     runner.launch(Step(chunks, admitted)).results()

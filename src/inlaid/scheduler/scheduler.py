@@ -138,7 +138,7 @@ class Scheduler:
         end = min(request.num_tokens, request.num_computed + budget)
         if request.num_computed < request.num_prompt_tokens:
             for span in request.prompt.spans_between(request.num_computed, end):
-                if not self.media.provide(span.media):
+                if not span.media.is_ready and not self.media.provide(span.media):
                     return span.start
         return end
 
@@ -152,8 +152,9 @@ class Scheduler:
         self._publish_pages(request)
         token_ids, pages = request.token_ids[start:end], request.pages.tobytes()
         return Chunk(
-            request.id, request.row, request.prompt, request.sampling, start, end, token_ids, pages, samples, scored
-        )
+            request.id, request.name, request.row, request.prompt, request.sampling,
+            start, end, token_ids, pages, samples, scored,
+        )  # fmt: skip
 
     def _publish_pages(self, request: Request) -> None:
         """Key the full pages whose tokens are known.
@@ -163,7 +164,7 @@ class Scheduler:
         num_pages = min(request.num_computed, len(request.token_ids)) // self.capacity.page_size
         if self._reuse_prefixes and num_pages > request.num_keyed_pages:
             extend_page_keys(request.page_keys, request.prompt, request.token_ids, self.capacity.page_size)
-            for index in range(request.num_keyed_pages, num_pages):
+            for index in range(request.num_keyed_pages, min(num_pages, len(request.page_keys))):
                 self.pages.publish(request.pages[index], request.page_keys[index])
             request.num_keyed_pages = num_pages
 

@@ -11,7 +11,6 @@ from inlaid.layers.linear import linear
 from inlaid.layers.mlp import GeluMLP
 from inlaid.layers.norm import Norm
 from inlaid.layers.weights import Weights
-from inlaid.models.towers.pixels import PixelScaler
 
 
 class SiglipBlock:
@@ -25,11 +24,10 @@ class SiglipBlock:
 
 
 class Siglip:
-    def __init__(self, config: Any, weights: Weights, scaler: PixelScaler) -> None:
+    def __init__(self, config: Any, weights: Weights) -> None:
         width, self.patch_size = config.hidden_size, config.patch_size
         self.side = config.image_size // self.patch_size  # in patches
         self.head_size = width // config.num_attention_heads
-        self.scaler = scaler
         patch_shape = (3, self.patch_size, self.patch_size)
         self.embed = linear(weights / "embeddings", patch_shape, {"patch_embedding": width}, bias=True)
         self.places = weights.take("embeddings.position_embedding.weight", self.side**2, width)
@@ -37,11 +35,11 @@ class Siglip:
         self.norm = Norm(weights / "post_layernorm", width, config.layer_norm_eps, centred=True)
 
     def __call__(self, tiles: Tensor) -> Tensor:
-        """uint8 [tiles, size, size, 3] to [tiles, side, side, width]."""
+        """[tiles, 3, size, size] to [tiles, side, side, width]."""
         num_tiles, side, patch = len(tiles), self.side, self.patch_size
-        covered = tiles[:, : side * patch, : side * patch]
-        patches = covered.reshape(num_tiles, side, patch, side, patch, 3).permute(0, 1, 3, 5, 2, 4)
-        stream = self.embed(self.scaler(patches.reshape(-1, 3, patch * patch)))  # [patches, width]
+        covered = tiles[:, :, : side * patch, : side * patch]
+        patches = covered.reshape(num_tiles, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5)
+        stream = self.embed(patches.reshape(-1, 3 * patch * patch))  # [patches, width]
         stream.view(num_tiles, side * side, -1).add_(self.places)
         plan = plan_segments(np.full(num_tiles, side * side), tiles.device)
         delta = None

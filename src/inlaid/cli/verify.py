@@ -1,0 +1,34 @@
+from typing import Annotated, Any
+
+import typer
+
+from inlaid.cli.engine_flags import with_engine_flags
+from inlaid.config import EngineConfig
+from inlaid.table import markdown_table
+
+RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
+
+
+@with_engine_flags
+def verify(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    reference: Annotated[
+        bool, typer.Option(help="Compare with transformers, which loads the model in float32.")
+    ] = True,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Check that a model, with these options on this machine, really sees its media."""
+    from transformers.utils.logging import disable_progress_bar
+
+    from inlaid.verify import checks
+
+    disable_progress_bar()
+    results = checks.verify(
+        model, EngineConfig(**options), with_reference=reference, announce=lambda text: typer.echo(text, err=True)
+    )
+    rows = [[check.modality, check.name, RESULTS[check.passed], check.detail] for check in results]
+    print(markdown_table([["Input", "Check", "Result", "RMS of log-probabilities"], *rows]))
+    if num_failed := sum(check.passed is False for check in results):
+        typer.echo(f"{num_failed} of {len(results)} checks failed.", err=True)
+        raise typer.Exit(1)

@@ -1,0 +1,198 @@
+"""Reads a video as a player shows it: by presentation time, upright, and one frame in memory at a time."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from inlaid.errors import InvalidRequest
+from inlaid.inputs.images import decode_image, open_image
+
+# FFmpeg's other formats include playlists, which would make it open files and URLs of their choosing.
+FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,h264,hevc,ivf,yuv4mpegpipe"
+INDEXED_FORMATS = ("mov", "matroska")  # their packets carry true presentation times
+MAX_FRAME_RATE = 240
+
+# By the signs of a display matrix's a, b, c and d.
+_UPRIGHT = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+class FrameList:
+    """Frames that the caller has decoded, or that are files of their own."""
+
+    def __init__(self, sources: Any, frame_rate: float) -> None:
+        if not len(sources):
+            raise InvalidRequest("it has no frames")
+        self._sources, self.num_frames, self.frame_rate = sources, len(sources), frame_rate
+        self.size = open_image(sources[0]).size
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        for index in indices:
+            try:
+                yield decode_image(open_image(self._sources[index]))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"frame {index}: {error}") from error
+
+
+class UntrueIndex(Exception):
+    """A file's packets promised a frame that the decoder didn't give. Read it again with `trust_index=False`."""
+
+
+class VideoFile:
+    """A clip as `num_frames` at a steady `frame_rate`. If its own rate varies, a frame is whatever is on screen then.
+
+    The header's counts and rates are never used: frames are counted from the packets, or else by decoding them.
+    """
+
+    def __init__(self, file: BinaryIO, *, trust_index: bool = True) -> None:
+        self._file = file
+        with self._open() as (container, stream):
+            self._aspect = float(stream.sample_aspect_ratio or 1)
+            self.size = self._shown_size(stream.width, stream.height)
+            self._is_indexed = trust_index and container.format.name.startswith(INDEXED_FORMATS)
+            stamps, last_length = self._scan_packets(container, stream) if self._is_indexed else ((), 0)
+            tick, stated_rate = float(stream.time_base), float(stream.guessed_rate or 25)
+        if not len(stamps):
+            self._is_indexed = False
+            stamps, last_length = self._scan_frames()
+        if not len(stamps):
+            raise InvalidRequest("it has no frames")
+        self._stamps = np.sort(stamps)
+        if len(stamps) > 1 and not np.diff(self._stamps).all():  # a bare stream has no times
+            self._times = np.arange(len(stamps)) / stated_rate
+            self._set_rate(1 / stated_rate, 0, stated_rate)
+        else:
+            self._times = (self._stamps - self._stamps[0]) * tick
+            self._set_rate(last_length * tick or 1 / stated_rate, tick, stated_rate)
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        """`indices` are in order, and may repeat."""
+        shown = np.searchsorted(self._times, (np.array(indices) + 0.5 * self._is_steady) / self.frame_rate + 1e-6) - 1
+        wanted, repeats = np.unique(shown, return_counts=True)
+        with self._open() as (container, stream):
+            found = (
+                self._by_index(container, stream, wanted) if self._is_indexed else _by_count(container, stream, wanted)
+            )
+            turn = None
+            for index, count in enumerate(repeats.tolist()):
+                if (frame := next(found, None)) is None:
+                    raise UntrueIndex if self._is_indexed else InvalidRequest("it changed while it was being read")
+                turn = turn if index else _turn(frame)
+                yield from [self._picture(frame, turn)] * count
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[Any, Any]]:
+        import av
+
+        self._file.seek(0)
+        try:
+            with av.open(self._file, "r", options={"format_whitelist": FORMATS}, metadata_errors="ignore") as container:
+                streams = [
+                    each for each in container.streams.video if not each.disposition.attached_pic & each.disposition
+                ]
+                if not streams or streams[0].codec_context is None:
+                    raise InvalidRequest("it has no video track that can be decoded")
+                streams[0].thread_type = "AUTO"
+                yield container, streams[0]
+        except (av.FFmpegError, OSError) as error:
+            reason = error.strerror or error
+            raise InvalidRequest(f"it is corrupt, truncated or not a video in a supported format: {reason}") from error
+
+    def _scan_packets(self, container: Any, stream: Any) -> tuple[Any, int]:
+        """The frames' stamps and the last one's length. Notes, in decoding order, what `_by_index` needs."""
+        stamps, flags, last = array("q"), array("b"), (-(2**63), 0)
+        for packet in _packets(container, stream):
+            if packet.pts is None:
+                return (), 0
+            stamps.append(packet.pts)
+            flags.append(packet.is_keyframe + 2 * packet.is_discard)  # an edit list cuts frames off
+            last = last if packet.is_discard else max(last, (packet.pts, packet.duration or 0))
+        self._packet_stamps, self._keyframes = np.array(stamps), np.flatnonzero(np.array(flags) % 2)
+        shown = self._packet_stamps[np.array(flags) < 2]
+        return shown if len(np.unique(shown)) == len(shown) else (), last[1]
+
+    def _scan_frames(self) -> tuple[Any, int]:
+        stamps, length = array("q"), 0
+        with self._open() as (container, stream):
+            for frame in _decoded(stream, _packets(container, stream)):
+                stamps.append(frame.pts or 0)
+                length = frame.duration
+        return stamps, length
+
+    def _set_rate(self, last_seconds: float, tick: float, stated_rate: float) -> None:
+        times, count = self._times, len(self._times)
+        period = times[-1] / (count - 1) if count > 1 else last_seconds
+        self._is_steady = np.abs(times - np.arange(count) * period).max() < period / 4 and last_seconds < 2 * period
+        if self._is_steady:
+            # Stamps are rounded to ticks. Where the stated rate agrees with them, it is the more exact.
+            agrees = count > 1 and abs((count - 1) / stated_rate - times[-1]) <= min(tick, period / 4)
+            self.num_frames, self.frame_rate = count, stated_rate if agrees else 1 / period
+        else:
+            self.frame_rate = min(1 / np.diff(times).min(), MAX_FRAME_RATE)
+            self.num_frames = max(1, round((times[-1] + last_seconds) * self.frame_rate))
+
+    def _by_index(self, container: Any, stream: Any, wanted: np.ndarray) -> Iterator[Any]:
+        """Decode only from the keyframe before each wanted frame."""
+        stamps, order = self._stamps[wanted], np.argsort(self._packet_stamps)
+        needed = np.zeros(len(order), bool)
+        key_stamps = self._packet_stamps[self._keyframes]
+        for stamp, packet in zip(stamps, order[np.searchsorted(self._packet_stamps[order], stamps)], strict=True):
+            usable = self._keyframes[(self._keyframes <= packet) & (key_stamps <= stamp)]
+            needed[usable[-1] if len(usable) else 0 : packet + 1] = True
+        packets, due, done = _packets(container, stream), stamps.tolist()[::-1], 0
+        for start, end in np.flatnonzero(np.diff(needed, prepend=False, append=False)).reshape(-1, 2).tolist():
+            for frame in _decoded(stream, islice(packets, start - done, end - done)):
+                if due and frame.pts == due[-1]:
+                    due.pop()
+                    yield frame
+            stream.codec_context.flush_buffers()
+            done = end
+
+    def _shown_size(self, width: int, height: int) -> tuple[int, int]:
+        return max(1, round(width * self._aspect)), max(1, height)
+
+    def _picture(self, frame: Any, turn: Image.Transpose | None) -> Image.Image:
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        width, height = self._shown_size(frame.width, frame.height)
+        pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", width=width, height=height)
+        picture = decode_image(Image.fromarray(pixels))
+        return picture if turn is None else picture.transpose(turn)
+
+
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    for packet in container.demux(stream):
+        if packet.is_corrupt:
+            raise InvalidRequest("it is corrupt or truncated")
+        if packet.size:
+            yield packet
+
+
+def _decoded(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
+    for packet in packets:
+        yield from stream.decode(packet)
+    yield from stream.decode(None)
+
+
+def _by_count(container: Any, stream: Any, wanted: np.ndarray) -> Iterator[Any]:
+    numbers = set(wanted.tolist())
+    return (frame for index, frame in enumerate(_decoded(stream, _packets(container, stream))) if index in numbers)
+
+
+def _turn(frame: Any) -> Image.Transpose | None:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return None
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    signs = np.sign([a, 0, 0, d] if abs(a) >= abs(b) else [0, b, c, 0])
+    return _UPRIGHT.get(tuple(signs.tolist()))

@@ -1,0 +1,193 @@
+"""Turns one item of a request into pieces of its prompt, in two phases: first judged by its header, then decoded."""
+
+import hashlib
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+
+from inlaid.config import Capacity
+from inlaid.errors import InvalidRequest, brief, check_boolean, check_mapping, check_number
+from inlaid.inputs.clips import FrameList, UntrueIndex, VideoFile
+from inlaid.inputs.embeddings import read_rows
+from inlaid.inputs.images import decode_image, open_image
+from inlaid.inputs.memo import Memo
+from inlaid.inputs.sources import is_file, open_source, read_source
+from inlaid.layout import Inlay, Piece
+from inlaid.models.encoder import EncoderReader
+from inlaid.models.readers import ImagePlan, ImageReader, Layers, Reader, VideoReader
+from inlaid.parts import Embeds, Image, Video
+from inlaid.prompt import Media, Modality
+
+
+class Item(NamedTuple):
+    """What a caller gave, and where."""
+
+    reader: Reader | None  # none for `Embeds`
+    value: Any
+    name: str  # for messages
+    is_encoded: bool = False
+    options: Mapping[str, Any] = {}  # its own, over those of its request
+    stand_in: int | np.ndarray = 0  # for `Embeds`
+
+
+class Opened(NamedTuple):
+    num_rows: int
+    decode: Callable[[], Sequence[Piece]]
+
+    @classmethod
+    def done(cls, pieces: Sequence[Piece]) -> "Opened":
+        inlays = (piece for piece in pieces if isinstance(piece, Inlay))
+        return cls(sum(len(inlay.rows or range(inlay.media.num_rows)) for inlay in inlays), lambda: pieces)
+
+
+class ItemLoader:
+    def __init__(self, capacity: Capacity, hidden_size: int, dtype: torch.dtype, memo_bytes: int) -> None:
+        self._capacity, self._hidden_size, self._dtype = capacity, hidden_size, dtype
+        self._memo = Memo(memo_bytes)
+
+    def open(self, item: Item, layers: Layers, root_key: bytes, files: ExitStack) -> Opened:
+        """`layers` are the options for this item's modality. `files` closes what stays open until it is decoded."""
+        reader, value = item.reader, item.value
+        if reader is None:
+            return Opened.done(self._embeds(value, item.stand_in))
+        if item.is_encoded:
+            return Opened.done(self._encoded(reader, value))
+        if isinstance(reader, EncoderReader):
+            media = reader.media(root_key, value.source if isinstance(value, Image | Video) else value)
+            self._check_room(media.num_rows, media.num_patches, "it")
+            return Opened.done([Inlay(media, reader.stand_in)])
+        kind = Image if isinstance(reader, ImageReader) else Video
+        part = value if isinstance(value, kind) else kind(value)
+        if part.detail not in ("auto", "low", "high"):
+            raise InvalidRequest(f"it has the detail {brief(part.detail)}. Supported: auto, low, high")
+        options = reader.resolve_options([*layers, reader.low_detail] if part.detail == "low" else layers)
+        if isinstance(reader, ImageReader):
+            return self._image(reader, part.source, options, root_key)
+        assert isinstance(reader, VideoReader) and isinstance(part, Video)
+        return self._video(reader, part, options, root_key, files)
+
+    def rows(self, value: Any) -> np.ndarray:
+        return read_rows(value, self._hidden_size, self._dtype)
+
+    def _embeds(self, value: Embeds | Media, stand_in: int | np.ndarray) -> list[Piece]:
+        if isinstance(value, Media):
+            return [Inlay(value, stand_in)]
+        media = Media.ready(Modality.EMBEDDING, self.rows(value.tensor))
+        return [Inlay(media, stand_in, cache=check_boolean("cache", value.cache))]
+
+    def _encoded(self, reader: Reader, value: Any) -> list[Piece]:
+        name = f"{reader.name}_embeds"
+        given = value if isinstance(value, Mapping) else {name: value}
+        fields = dict(check_mapping("it", given, (name, *reader.row_fields)))
+        return reader.from_rows(read_rows(fields.pop(name, None), reader.row_width, self._dtype, stacked=True), fields)
+
+    def _image(self, reader: ImageReader, source: Any, options: Any, root_key: bytes) -> Opened:
+        key = None
+        if is_file(source):
+            source = read_source(source)
+            key = root_key, reader.modality, options, hashlib.sha256(source).digest()
+            if (pieces := self._memo.get(key)) is not None:
+                return Opened.done(pieces)
+        header = open_image(source)
+
+        def decode() -> Sequence[Piece]:
+            image = decode_image(header)
+            plan = self._checked(reader.plan(*image.size, options), image.size)  # it may have been turned
+            pixels = reader.pixels(image, plan)
+            return self._remember(key, reader.pieces(Media.of(root_key, reader.modality, pixels, *plan[1:])))
+
+        return Opened(self._checked(reader.plan(*header.size, options), header.size).num_rows, decode)
+
+    def _video(self, reader: VideoReader, video: Video, options: Any, root_key: bytes, files: ExitStack) -> Opened:
+        choice, source = options[0], video.source
+        if is_file(source):
+            if video.frame_rate is not None:
+                raise InvalidRequest("a file has its own times, so frame_rate is only for a list of frames")
+            return self._video_file(reader, files.enter_context(open_source(source)), options, root_key)
+        if not isinstance(source, list | tuple) and getattr(source, "ndim", 0) != 4:
+            found = f"shape {list(source.shape)}" if hasattr(source, "shape") else type(source).__name__
+            raise InvalidRequest(f"it must be a path, a URL, bytes, a list of frames or an array of them, not {found}")
+        if video.frame_rate is not None:
+            clip = FrameList(source, check_number("frame_rate", video.frame_rate, 1e-6, 1e6))
+            return self._clip(reader, clip, options, root_key)
+        clip = FrameList(source, choice.fps or reader.default_fps)
+        count = min(choice.num_frames or clip.num_frames, clip.num_frames)
+        indices = np.linspace(0, clip.num_frames - 1, count).round().astype(int).tolist()
+        return self._clip(reader, clip, options, root_key, indices)
+
+    def _video_file(self, reader: VideoReader, file: BinaryIO, options: Any, root_key: bytes) -> Opened:
+        version = _version(file)
+        key = root_key, reader.modality, options, hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+        if (pieces := self._memo.get(key)) is not None:
+            return Opened.done(pieces)
+        opened = self._clip(reader, VideoFile(file), options, root_key)
+
+        def decode() -> Sequence[Piece]:
+            try:
+                pieces = opened.decode()
+            except UntrueIndex:
+                pieces = self._clip(reader, VideoFile(file, trust_index=False), options, root_key).decode()
+            return self._remember(key if _version(file) == version else None, pieces)
+
+        return Opened(opened.num_rows, decode)
+
+    def _clip(
+        self,
+        reader: VideoReader,
+        clip: FrameList | VideoFile,
+        options: Any,
+        root_key: bytes,
+        indices: list[int] | None = None,
+    ) -> Opened:
+        chosen = indices or reader.choose_frames(clip.num_frames, clip.frame_rate, options[0])
+        padded = chosen + chosen[-1:] * (-len(chosen) % reader.slice_frames)
+        plan_for = partial(reader.plan, num_frames=len(chosen), options=options[1])
+
+        def decode() -> Sequence[Piece]:
+            plan, frames, slices = None, [], []
+            for frame in clip.frames(padded):
+                plan = plan or self._checked(plan_for(*frame.size), frame.size)
+                frames.append(reader.pixels(frame, plan))
+                if len(frames) == reader.slice_frames:
+                    slices.append(Media.of(root_key, reader.modality, np.stack(frames), *plan[1:]))
+                    frames.clear()
+            times = [index / clip.frame_rate for index in chosen]
+            return reader.pieces(slices, times, clip.num_frames / clip.frame_rate)
+
+        return Opened(
+            self._checked(plan_for(*clip.size), clip.size).num_rows * len(padded) // reader.slice_frames, decode
+        )
+
+    def _remember(self, key: Hashable | None, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        if key is not None:
+            self._memo.put(key, pieces)
+        return pieces
+
+    def _checked(self, plan: ImagePlan, size: tuple[int, int]) -> ImagePlan:
+        self._check_room(plan.num_rows, plan.num_patches, f"at {size[0]}x{size[1]} it")
+        return plan
+
+    def _check_room(self, num_rows: int, num_patches: int, subject: str) -> None:
+        for need, limit, unit, option in (
+            (num_patches, self._capacity.max_item_patches, "patches", "max_encoder_patches"),
+            (num_rows, self._capacity.num_media_rows, "tokens", "encoder_cache_tokens"),
+        ):
+            if need > limit:
+                raise InvalidRequest(
+                    f"{subject} needs {need} {unit}, and this engine has room for {limit}. "
+                    f"Ask for less detail (mm_processor_kwargs), or raise {option}"
+                )
+
+
+def _version(file: BinaryIO) -> tuple[int, int] | None:
+    """Changes if a file on disk is written to."""
+    try:
+        status = os.fstat(file.fileno())
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

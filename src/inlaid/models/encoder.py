@@ -1,0 +1,77 @@
+"""An encoder from outside the package, and how it becomes one of a model's modalities."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inlaid.errors import InvalidRequest
+from inlaid.kernels.backend import to_device
+from inlaid.layers.weights import Weights
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.readers import Reader
+from inlaid.prompt import Media, Modality
+
+
+class Encoder(ABC):
+    """Turns a new kind of item into rows of a prompt. The engine batches its calls and caches its rows by content.
+
+    `prepare`, `count_rows` and `examples` run on other threads, and on an instance that was never loaded.
+    """
+
+    placeholder: str  # stands for one item in a prompt's text; it needn't be a token
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    @abstractmethod
+    def load(self, weights: Weights) -> None:
+        """Put the weights on `weights.device`, in `weights.dtype`."""
+
+    @abstractmethod
+    def prepare(self, item: Any) -> np.ndarray:
+        """All that `encode` will know about the item. Raise `ValueError` for a bad one."""
+
+    @abstractmethod
+    def count_rows(self, prepared: np.ndarray) -> int: ...
+
+    @abstractmethod
+    def encode(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """[rows, hidden] for each of the prepared items, now on the device. One mustn't depend on the others."""
+
+    def examples(self) -> Sequence[Any]:
+        """Two different items, the largest first: memory is set aside for it, and `inlaid verify` uses both."""
+        return ()
+
+
+class EncoderReader(Reader):
+    def __init__(self, checkpoint: Checkpoint, name: str, encoder: Encoder) -> None:
+        super().__init__(checkpoint, Modality.CUSTOM, encoder.placeholder)
+        self.name, self.encoder = name, encoder
+
+    def media(self, root_key: bytes, item: Any) -> Media:
+        try:
+            prepared = self.encoder.prepare(item)
+            prepared = np.array(prepared.numpy(force=True) if isinstance(prepared, Tensor) else prepared)
+            num_rows = int(self.encoder.count_rows(prepared))
+        except Exception as error:
+            raise InvalidRequest(str(error) if isinstance(error, ValueError) else repr(error)) from error
+        if prepared.dtype.kind not in "biuf" or not prepared.size or not np.isfinite(prepared).all():
+            raise InvalidRequest("once prepared, it must be an array of finite numbers that isn't empty")
+        if num_rows < 1:
+            raise InvalidRequest(f"it would have {num_rows} rows, and must have at least 1")
+        return Media.of(root_key, self.modality, prepared, (), num_rows, num_rows, self.name)
+
+
+def run_encoder(encoder: Encoder, items: Sequence[Media], hidden_size: int, like: Tensor) -> Tensor:
+    """The items' rows, end to end, with the width, dtype and device of `like`."""
+    # On a CPU the tensor shares the item's memory, and an item may be encoded again.
+    outputs = encoder.encode([to_device(item.data.copy(), like.device) for item in items])
+    shapes, promised = [tuple(rows.shape) for rows in outputs], [(item.num_rows, hidden_size) for item in items]
+    if shapes != promised:
+        raise ValueError(f"{type(encoder).__name__}.encode gave the shapes {shapes}, not {promised}")
+    return F.pad(torch.cat(list(outputs)).to(like), (0, like.shape[1] - hidden_size))

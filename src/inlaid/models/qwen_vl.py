@@ -1,0 +1,73 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a tower for images and video, and positions on three axes (M-RoPE)."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from inlaid.layers.weights import Weights
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.decoder import Decoder
+from inlaid.models.qwen_readers import Qwen2Videos, Qwen3Videos, QwenImages
+from inlaid.models.readers import Reader
+from inlaid.models.towers.pixels import CLIP_COLOURS, PLAIN_COLOURS, PixelScaler
+from inlaid.models.towers.qwen import Qwen2Tower, Qwen3Tower, Qwen25Tower, QwenTower
+from inlaid.prompt import Media, Modality
+
+
+class _QwenVL(Decoder):
+    tower_class: ClassVar[type[QwenTower]]
+    video_reader: ClassVar[type[Qwen2Videos | Qwen3Videos]] = Qwen2Videos
+    video_colours = CLIP_COLOURS
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        super().__init__(checkpoint, weights)
+        self.scalers = {
+            Modality.IMAGE: PixelScaler(checkpoint.image_settings, CLIP_COLOURS, weights),
+            Modality.VIDEO: PixelScaler(checkpoint.video_settings, self.video_colours, weights),
+        }
+        self.tower = self.tower_class(checkpoint.config.vision_config, weights / "visual")
+        self.row_width *= 1 + len(self.tower.taps)
+
+    @classmethod
+    def readers(cls, checkpoint: Checkpoint) -> dict[str, Reader]:
+        return {"image": QwenImages(checkpoint), "video": cls.video_reader(checkpoint), **super().readers(checkpoint)}
+
+    @staticmethod
+    def tensor_name(stored_name: str) -> str:
+        """From the newer layout to the older."""
+        return stored_name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
+
+    @staticmethod
+    def rotary_axes(config: Any, num_frequencies: int) -> list[int]:
+        sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
+        return [axis for axis, count in enumerate(sections) for _ in range(count)]
+
+    def pixel_values(self, items: Sequence[Media]) -> Tensor:
+        return self.scalers[items[0].modality](self.tower.patches(items))
+
+    def encode(self, items: Sequence[Media]) -> Tensor:
+        return self.tower(self.pixel_values(items), [item.grid for item in items])
+
+
+class Qwen2VL(_QwenVL):
+    tower_class = Qwen2Tower
+    qkv_bias = True
+
+
+class Qwen25VL(_QwenVL):
+    tower_class = Qwen25Tower
+    qkv_bias = True
+
+
+class Qwen3VL(_QwenVL):
+    tower_class = Qwen3Tower
+    video_reader = Qwen3Videos
+    video_colours = PLAIN_COLOURS
+    head_norm = True
+
+    @staticmethod
+    def rotary_axes(config: Any, num_frequencies: int) -> list[int]:
+        """The axes take turns, and time gets what is left."""
+        sections = config.rope_parameters.get("mrope_section", (24, 20, 20))
+        return [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(num_frequencies)]

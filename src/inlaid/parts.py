@@ -1,0 +1,38 @@
+"""The pieces of a prompt that aren't text."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A path, a URL, bytes, a PIL image or an array. A `detail` of "low" means one tile, or few pixels."""
+
+    source: Any
+    _: KW_ONLY
+    detail: str = "auto"
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    """A path, a URL or bytes; or frames, as a list of images or one array.
+
+    Frames with a `frame_rate` are sampled as a file's are. Without one, they count as sampled already.
+    """
+
+    source: Any
+    _: KW_ONLY
+    frame_rate: float | None = None
+    detail: str = "auto"
+
+
+@dataclass(frozen=True, eq=False)
+class Embeds:
+    """[rows, hidden] floats that take the place of tokens' embeddings.
+
+    With `cache=False`, the prefix cache neither keeps nor is searched for these rows or anything after them.
+    """
+
+    tensor: Any
+    _: KW_ONLY
+    cache: bool = True

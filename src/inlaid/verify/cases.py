@@ -1,0 +1,106 @@
+"""Two different prompts for each modality that a model has."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from inlaid.inputs.images import decode_image, open_image
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.encoder import EncoderReader
+from inlaid.models.readers import ImageReader, Reader, VideoReader
+from inlaid.parts import Embeds
+from inlaid.verify.reference_inputs import Clip, reference_inputs
+from inlaid.verify.stepper import Stepper
+
+BEFORE, AFTER = "Here is something for you to look at, and then a short question.\n", "\nWhat does it show? It shows"
+NUM_FRAMES, FRAME_RATE = 4, 2
+
+
+class Case(NamedTuple):
+    name: str
+    prompt: dict[str, Any]
+    other: dict[str, Any]  # as like it as can be, but for the item
+    reference_inputs: Callable[[], dict[str, Any]] | None
+
+
+def make_cases(checkpoint: Checkpoint, stepper: Stepper, image_options: Mapping[str, Any]) -> list[Case]:
+    texts = [f"{BEFORE}{words}{AFTER}" for words in ("A cup of coffee on a table.", "A rocket on its launch pad.")]
+    cases = [Case("text", {"prompt": texts[0]}, {"prompt": texts[1]}, partial(reference_inputs, checkpoint, texts[0]))]
+    cases.append(_embeddings(checkpoint, stepper))
+    for name, reader in stepper.readers.items():
+        if isinstance(reader, ImageReader):
+            cases.append(_image(checkpoint, reader, image_options))
+        elif isinstance(reader, VideoReader):
+            cases.append(_video(checkpoint, reader))
+        elif isinstance(reader, EncoderReader):
+            if len(examples := reader.encoder.examples()) < 2:
+                raise ValueError(f"To verify {name}, {type(reader.encoder).__name__}.examples must give two items.")
+            cases.append(Case(name, _prompt(reader, examples[0]), _prompt(reader, examples[1]), None))
+    return cases
+
+
+def _prompt(reader: Reader, item: Any, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    text = BEFORE + reader.placeholder.join(reader.markers or ("", "")) + AFTER
+    return {"prompt": text, "multi_modal_data": {reader.name: [item]}, "mm_processor_kwargs": options}
+
+
+def _photo(name: str) -> bytes:
+    return (files("inlaid") / "photos" / name).read_bytes()
+
+
+def _embeddings(checkpoint: Checkpoint, stepper: Stepper) -> Case:
+    before, after = checkpoint.tokenizer.encode(BEFORE), checkpoint.tokenizer.encode(AFTER, add_special_tokens=False)
+    with torch.inference_mode():
+        scale = stepper.model.embed(torch.tensor(after, device=stepper.engine.device)).float().std().item()
+    rows = scale * torch.randn(2, 40, stepper.model.hidden_size, generator=torch.Generator().manual_seed(0))
+    inputs = {"input_ids": torch.tensor([before + [0] * rows.shape[1] + after]), "rows": {len(before): rows[0]}}
+    first, second = ({"parts": [before, Embeds(each), after]} for each in rows)
+    return Case("embeddings", first, second, lambda: inputs)
+
+
+def _image(checkpoint: Checkpoint, reader: ImageReader, options: Mapping[str, Any]) -> Case:
+    photo = Image.open(io.BytesIO(_photo("coffee.jpg")))
+    prompt = _prompt(reader, _photo("coffee.jpg"), {"images_kwargs": options})
+    other = _prompt(
+        reader, decode_image(open_image(_photo("astronaut.jpg"))).resize(photo.size), {"images_kwargs": options}
+    )
+    return Case("image", prompt, other, partial(reference_inputs, checkpoint, prompt["prompt"], [photo], (), options))
+
+
+def _video(checkpoint: Checkpoint, reader: VideoReader) -> Case:
+    """A pan across a photo, in a real file. Its frames are of a size that the model takes as it is."""
+    vision = checkpoint.config.vision_config
+    if hasattr(vision, "spatial_merge_size"):
+        cell = vision.patch_size * vision.spatial_merge_size
+        size, bounds = (6 * cell, 4 * cell), {"shortest_edge": 1, "longest_edge": NUM_FRAMES * 24 * cell**2}
+        options = {"fps": FRAME_RATE, "size": bounds, "min_pixels": 1, "max_pixels": 24 * cell**2}
+    else:
+        size = vision.image_size, vision.image_size
+        options = {"fps": FRAME_RATE, "num_frames": NUM_FRAMES, "size": {"longest_edge": vision.image_size}}
+    pans = [
+        [photo.crop((40 * index, 0, 40 * index + 360, 300)).resize(size) for index in range(NUM_FRAMES)]
+        for photo in (Image.open(io.BytesIO(_photo(name))) for name in ("coffee.jpg", "astronaut.jpg"))
+    ]
+    prompt, other = (_prompt(reader, _lossless_file(frames), {"videos_kwargs": options}) for frames in pans)
+    return Case(
+        "video", prompt, other, partial(reference_inputs, checkpoint, prompt["prompt"], (), [Clip(pans[0], FRAME_RATE)])
+    )
+
+
+def _lossless_file(frames: Sequence[Image.Image]) -> bytes:
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", "mov") as container:
+        stream: Any = container.add_stream("png", FRAME_RATE)
+        (stream.width, stream.height), stream.pix_fmt = frames[0].size, "rgb24"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.array(frame))))
+        container.mux(stream.encode())
+    return file.getvalue()
