@@ -306,13 +306,13 @@ def test_bad_videos_are_refused_by_name(qwen_vl, tmp_path):
 
 
 MEASURE_PEAK = """
-import resource, sys
+import sys
 from inlaid.inputs.clips import VideoFile
 for path in sys.argv[1:]:
     with open(path, "rb") as file:
         video = VideoFile(file)
         assert sum(1 for _ in video.frames([index * video.num_frames // 8 for index in range(8)])) == 8
-    print([line.split()[1] for line in open("/proc/self/status") if line.startswith(("VmHWM", "VmRSS"))][0])
+    print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith(("VmHWM", "VmRSS"))))
 """
 
 
@@ -321,7 +321,7 @@ for path in sys.argv[1:]:
 def test_memory_does_not_grow_with_a_clips_length(tmp_path, container):
     noise = np.random.default_rng(0).integers(0, 256, (240, 320, 3), np.uint8)
     paths = [
-        write_clip(steady(seconds), container, "mjpeg", draw=lambda _: noise, file=str(tmp_path / str(seconds)), qmax=1)
+        write_clip(steady(seconds), container, "mjpeg", draw=lambda _: noise, file=str(tmp_path / str(seconds)), qmax=2)
         for seconds in (1, 40)
     ]
     assert Path(paths[1]).stat().st_size > 50e6

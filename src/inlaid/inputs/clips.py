@@ -136,9 +136,10 @@ class VideoFile:
         period = times[-1] / (count - 1) if count > 1 else last_seconds
         self._is_steady = np.abs(times - np.arange(count) * period).max() < period / 4 and last_seconds < 2 * period
         if self._is_steady:
-            # Stamps are rounded to ticks. Where the stated rate agrees with them, it is the more exact.
-            agrees = count > 1 and abs((count - 1) / stated_rate - times[-1]) <= min(tick, period / 4)
-            self.num_frames, self.frame_rate = count, stated_rate if agrees else 1 / period
+            # Stamps are rounded to ticks. A usual rate that agrees with them is the more exact.
+            usual = max(1, round(1 / period)), max(1, round(1.001 / period)) / 1.001, stated_rate
+            agreeing = (rate for rate in usual if abs((count - 1) / rate - times[-1]) <= min(tick, period / 100))
+            self.num_frames, self.frame_rate = count, next(agreeing, 1 / period) if count > 1 else 1 / period
         else:
             self.frame_rate = min(1 / np.diff(times).min(), MAX_FRAME_RATE)
             self.num_frames = max(1, round((times[-1] + last_seconds) * self.frame_rate))
