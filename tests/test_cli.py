@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PHOTOS, small_llm
+from harness import PHOTOS, shared, small_llm
 from tiny import picture
 
 from inlaid import SamplingParams
@@ -23,6 +23,13 @@ def test_ask_with_the_default_model():
     status, answer, notes = inlaid("ask", PHOTOS / "coffee.jpg", "What is this?", "--device", "cpu")
     assert status == 0 and "coffee" in answer.lower()
     assert "low detail" in notes
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("name", "word"), [("bigbuckbunny.mp4", "rabbit"), ("bottle-detection.mp4", "bottle")])
+def test_ask_about_a_video(name, word):
+    status, answer, _ = inlaid("ask", shared(f"media/{name}"), "Describe this video.", "--max-tokens", 40)
+    assert status == 0 and word in answer.lower()
 
 
 def test_ask_prints_what_the_python_api_gives(qwen_vl, tmp_path):

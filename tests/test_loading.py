@@ -6,12 +6,13 @@ import shutil
 
 import pytest
 import torch
-from harness import assert_same, every_logprob, plain_rig, shared, small_llm
+import transformers
+from harness import LIKE_REFERENCE, assert_same, error_against_reference, every_logprob, shared, small_llm
 from safetensors.torch import load_file, save_file
-from tiny import DECODER, SPECIAL, edit_json, picture
+from tiny import QWEN_VL_FAMILIES, SPECIAL, Family, clip, edit_json, picture, randomise
 
-from inlaid import LLM
-from inlaid.bench.shapes import QWEN2_5_VL_7B, write_qwen2_5_vl_7b
+from inlaid import LLM, Image
+from inlaid.bench.shapes import QWEN2_5_VL_7B, QWEN_SPECIAL_TOKENS, write_qwen2_5_vl_7b, write_tokenizer
 from inlaid.config import EngineConfig
 from inlaid.layers.weights import Weights
 from inlaid.models.checkpoint import Checkpoint
@@ -28,22 +29,61 @@ def copy_as_one_file(family, folder, change=dict):
 
 
 @pytest.mark.parametrize("layout", ["published", "inner"])
-def test_qwen_vl_loads_in_both_layouts(qwen_vl, tmp_path, layout):
-    inner = qwen_vl.model.state_dict()
-    published = {name.replace("language_model.", "").replace("model.visual", "visual"): inner[name] for name in inner}
-    folder = copy_as_one_file(qwen_vl, tmp_path, lambda _: published if layout == "published" else inner)
-    if layout == "published":  # a flat config, and the processor's settings in files of their own
+@pytest.mark.parametrize("name", QWEN_VL_FAMILIES)
+def test_the_qwen_vl_family_loads_in_both_layouts(families, name, tmp_path, layout):
+    family = families(name)
+    tensors = family.model.state_dict()
+    if layout == "published" and name != "qwen3_vl":
+        tensors = {
+            key.replace("language_model.", "").replace("model.visual", "visual"): tensors[key] for key in tensors
+        }
+    folder = copy_as_one_file(family, tmp_path, lambda _: tensors)
+    if layout == "published":  # older names for the rotary settings, and the processor's in files of their own
         config = json.loads((folder / "config.json").read_text())
-        del config["text_config"]
-        config |= DECODER | {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
-        (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e-5}))
+        text = config["text_config"]
+        rope = text.pop("rope_parameters")
+        text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+        if name != "qwen3_vl":
+            text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+            config = config.pop("text_config") | config
+        (folder / "config.json").write_text(json.dumps(config))
         (folder / "preprocessor_config.json").write_text(json.dumps({"min_pixels": 784, "max_pixels": 784 * 64}))
         template = folder / "chat_template.jinja"
         (folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
         template.write_text("the tokenizer's, which knows nothing of images")
-    messages = [{"role": "user", "content": [{"type": "image", "image": picture(0, 500, 300)}]}]
     with small_llm(folder) as llm:
-        assert_same(llm.chat(messages, every_logprob())[0], plain_rig(qwen_vl).run(messages, every_logprob()))
+        [output] = llm.chat([{"role": "user", "content": [Image(picture(0, 500, 300)), clip(0, 2)]}], every_logprob())
+    prompt = family.prompt(
+        "<|im_start|>user\n", picture(0, 500, 300), clip(0, 2), "<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
+
+
+@pytest.mark.parametrize("name", ["Qwen2-VL-2B-Instruct", "Qwen2.5-VL-7B-Instruct", "Qwen3-VL-4B-Instruct"])
+def test_published_files_match_transformers_when_only_their_sizes_shrink(name, tmp_path):
+    folder = shutil.copytree(shared(f"configs/{name}"), tmp_path / "model", copy_function=shutil.copyfile)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(
+        hidden_size=256, num_attention_heads=2, num_key_value_heads=1, intermediate_size=64, num_hidden_layers=3
+    )
+    smaller = {"embed_dim": 32, "hidden_size": 32, "out_hidden_size": 256, "intermediate_size": 16, "num_heads": 2}
+    vision = config["vision_config"]
+    vision |= {key: smaller[key] for key in smaller.keys() & vision.keys()}
+    if "embed_dim" in vision:
+        vision["hidden_size"] = 256  # Qwen2-VL's name for the output's width
+    (folder / "config.json").write_text(json.dumps(config))
+    model = transformers.AutoModelForImageTextToText.from_config(Checkpoint(folder).config, dtype=torch.float32).eval()
+    randomise(model, 0.5)
+    model.get_input_embeddings().weight.data *= 0.05  # it may be the output layer too
+    model.save_pretrained(tmp_path / "saved")
+    shutil.move(tmp_path / "saved" / "model.safetensors", folder)
+    write_tokenizer(folder, 151657, QWEN_SPECIAL_TOKENS)
+    family = Family("qwen2_vl", folder, model, None, None)
+    side = vision["patch_size"] * 2
+    prompt = family.prompt("See ", picture(0, 200, 150), clip(0, 4, 4 * side, 2 * side), "What?")
+    with small_llm(folder) as llm:
+        [output] = llm.generate(prompt, every_logprob(3, top_k=0, logprobs=model.lm_head.out_features))
+    assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
 
 
 @pytest.mark.parametrize("name", ["Qwen2.5-VL-7B-Instruct", "Qwen3-8B", "Qwen3-VL-8B-Instruct"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import LIKE_REFERENCE, error_against_reference, every_logprob, small_llm
-from tiny import VOCAB_SIZE, clip, picture, reference_logprobs
+from tiny import REFERENCE_KEEPS_TIME, VOCAB_SIZE, clip, picture, reference_logprobs
 
 from inlaid import layout
 
@@ -14,7 +14,9 @@ def assorted_prompts(family):
         family.prompt("a"),
         family.prompt("Look: ", picture(0, 140, 84), " What is it?"),
         family.prompt(picture(1, 30, 100), picture(2, 200, 150), "adjacent", picture(3, 1, 1)),
-        family.prompt("A clip: ", clip(0, 6), " and", picture(4), clip(1, 3, 28, 56), "\nWhat?"),
+        family.prompt(
+            "A clip: ", clip(0, 5 if REFERENCE_KEEPS_TIME else 2), " and", picture(4), clip(1, 1, 28, 56), "\nWhat?"
+        ),
     ]
 
 

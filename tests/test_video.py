@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import subprocess
 import sys
 from fractions import Fraction
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import video_reference
 from harness import (
     LIKE_REFERENCE,
     PHOTOS,
@@ -20,12 +23,13 @@ from harness import (
     plain_rig,
     table,
 )
-from tiny import clip, picture
+from tiny import REFERENCE_KEEPS_TIME, clip, picture
 
 from inlaid import InvalidRequest, Video
 from inlaid.inputs import clips, items
 from inlaid.inputs.clips import VideoFile
 from inlaid.models.smolvlm_readers import in_words
+from inlaid.prompt import Modality
 
 av = pytest.importorskip("av")
 
@@ -181,6 +185,7 @@ def test_frames_may_come_bare_and_in_a_chat(video_family):
     assert "<video><|video_pad|><video>" in video_family.tokenizer.decode(quoting.token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.skipif(not REFERENCE_KEEPS_TIME, reason="this version of transformers gets video positions wrong")
 @pytest.mark.parametrize("fps", [0.3, 1, 30])
 @pytest.mark.parametrize("num_frames", [1, 5, 10])
 def test_the_model_is_told_the_frames_times(video_family, fps, num_frames):
@@ -230,6 +235,23 @@ def test_a_requests_options_choose_frames_and_size(families, name, options, time
     prompt = Rig(family).intake.from_prompt(family.prompt(video, mm_processor_kwargs=options))
     frames = np.concatenate([media.data for media in slices(prompt)])
     assert frames.shape[1:3] == size and list(map(time_shown, frames)) == pytest.approx(list(times), abs=CLOSE)
+
+
+@pytest.mark.parametrize("index", range(len(video_reference.CASES)))
+def test_sampling_sizes_and_tokens_are_those_of_transformers_processors(video_family, index):
+    lines = map(json.loads, Path(video_reference.__file__).with_suffix(".jsonl").read_text().splitlines())
+    expected = [line for line in lines if line["family"] == video_family.name][index]
+    (source, options), rig = video_reference.CASES[index], Rig(video_family, enforce_eager=True, kv_cache_tokens=4096)
+    video = Video(video_reference.make_frames(*source), frame_rate=source[1])
+    rig.intake._max_model_len = 10**6  # it isn't run
+    prompt = rig.intake.from_prompt(video_family.prompt("See ", video, "What?", mm_processor_kwargs=options))
+    ours = video_reference.summarise(prompt.token_ids, rig.model.pixel_values(slices(prompt)).cpu())
+    assert (ours["tokens"], ours["size"]) == (expected["tokens"], expected["size"])
+    one_level = rig.model.scalers[Modality.VIDEO].scale.max().item()  # torchvision rounds otherwise than Pillow
+    assert ours["pixels"] == pytest.approx(expected["pixels"], abs=1.1 * one_level)
+    if "slice_seconds" in expected:
+        steps = [prompt.positions[span.start, 0] - prompt.spans[0].start for span in prompt.spans]
+        assert steps == (torch.arange(len(steps)) * (3 * torch.tensor(expected["slice_seconds"]))).long().tolist()
 
 
 def test_a_parts_own_options_go_over_the_requests(qwen_vl):

@@ -21,6 +21,8 @@ VIDEO_FAMILIES = ("smolvlm2", *QWEN_VL_FAMILIES)
 VISION_FAMILIES = ("smolvlm", *VIDEO_FAMILIES)
 FAMILIES = ("llama", "qwen2", "qwen3", *VISION_FAMILIES)
 VOCAB_SIZE = 320
+# 5.17 rounds a Qwen2.5-VL slice's seconds down, and lets the text after a long clip reuse its positions.
+REFERENCE_KEEPS_TIME = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 SPELLINGS = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"),
     *("<|video_pad|>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),

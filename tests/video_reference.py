@@ -6,6 +6,7 @@ With torchvision and num2words installed, `python tests/video_reference.py` prin
 import json
 import tempfile
 import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ OPTIONS = [{}, {"fps": 0.7}, {"num_frames": 6}]
 CASES = [(clip, options) for clip in CLIPS for options in OPTIONS]
 
 
+@cache
 def make_frames(num_frames, _, width, height):
     return np.stack([tiny.picture(seed, width, height) for seed in range(num_frames)])
 
@@ -50,7 +52,7 @@ def ask_transformers(family, clip, options):
         options = {"fps": None if "num_frames" in options else 2} | options
     made = make_processor(family)(
         text=[f"See {tiny.VIDEO_MARKERS[family.name]}What?"],
-        videos=[make_frames(*clip)],
+        videos=[[make_frames(*clip)]],
         video_metadata=[{"total_num_frames": clip[0], "fps": clip[1], "duration": clip[0] / clip[1]}],
         do_sample_frames=True,
         return_tensors="pt",

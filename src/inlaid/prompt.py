@@ -167,7 +167,7 @@ def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int]
     for span in prompt.spans_between(start, end):
         covered, media = rows[span.start - start : span.end - start], span.media
         has_ready_rows |= media.is_ready
-        covered["token_or_row"] = media.data.shape[1] if media.is_ready else np.r_[span.rows]
+        covered["token_or_row"] = media.data.shape[1] if media.is_ready else span.first_row + np.arange(span.length)
         covered["item"] = np.void(bytes([media.modality]) * KEY_BYTES if media.is_ready else media.key)
     if prompt.positions is not None:
         rows["shift"] = prompt.positions_between(start, end) - np.arange(start, end)[:, None]

@@ -60,7 +60,7 @@ class VideoFile:
         self._file = file
         with self._open() as (container, stream):
             self._aspect = float(stream.sample_aspect_ratio or 1)
-            self.size = self._shown_size(stream.width, stream.height)
+            self.size = self._shown_size(stream.codec_context.width, stream.codec_context.height)
             self._is_indexed = trust_index and container.format.name.startswith(INDEXED_FORMATS)
             stamps, last_length = self._scan_packets(container, stream) if self._is_indexed else ((), 0)
             tick, stated_rate = float(stream.time_base), float(stream.guessed_rate or 25)
@@ -96,15 +96,17 @@ class VideoFile:
     def _open(self) -> Iterator[tuple[Any, Any]]:
         import av
 
+        # Later versions never refuse a title that isn't UTF-8, and have no such option.
+        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         self._file.seek(0)
         try:
-            with av.open(self._file, "r", options={"format_whitelist": FORMATS}, metadata_errors="ignore") as container:
+            with av.open(self._file, "r", options={"format_whitelist": FORMATS}, **lenient) as container:
                 streams = [
                     each for each in container.streams.video if not each.disposition.attached_pic & each.disposition
                 ]
                 if not streams or streams[0].codec_context is None:
                     raise InvalidRequest("it has no video track that can be decoded")
-                streams[0].thread_type = "AUTO"
+                streams[0].codec_context.thread_type = "AUTO"
                 yield container, streams[0]
         except (av.FFmpegError, OSError) as error:
             reason = error.strerror or error
@@ -136,10 +138,11 @@ class VideoFile:
         period = times[-1] / (count - 1) if count > 1 else last_seconds
         self._is_steady = np.abs(times - np.arange(count) * period).max() < period / 4 and last_seconds < 2 * period
         if self._is_steady:
-            # Stamps are rounded to ticks. A usual rate that agrees with them is the more exact.
-            usual = max(1, round(1 / period)), max(1, round(1.001 / period)) / 1.001, stated_rate
-            agreeing = (rate for rate in usual if abs((count - 1) / rate - times[-1]) <= min(tick, period / 100))
-            self.num_frames, self.frame_rate = count, next(agreeing, 1 / period) if count > 1 else 1 / period
+            # Stamps are rounded to ticks, or once were to milliseconds. A usual rate that fits them is more exact.
+            usual = stated_rate, max(1, round(1 / period)), max(1, round(1.001 / period)) / 1.001
+            drift, rate = min((abs((count - 1) / rate - times[-1]), rate) for rate in usual)
+            fits = count > 1 and drift <= min(max(tick, 0.001), period / 4)
+            self.num_frames, self.frame_rate = count, rate if fits else 1 / period
         else:
             self.frame_rate = min(1 / np.diff(times).min(), MAX_FRAME_RATE)
             self.num_frames = max(1, round((times[-1] + last_seconds) * self.frame_rate))

@@ -59,12 +59,12 @@ class Runner:
         if step.drop:
             self.store.drop(step.drop)
         launched = LaunchedStep(step.chunks, self.store.encode(step.encode) if step.encode else {})
-        for admission in step.admitted:
-            self.sampler.admit(admission)
         if self.graphs is not None and self.graphs.covers(step.chunks):
             hidden = self.graphs.run(step.chunks)
         else:
             hidden = self.model.forward(self.builder.build(step.chunks))
+        for admission in step.admitted:  # only now, while the device is busy
+            self.sampler.admit(admission)
 
         sampling_chunks, last_rows, row = [], [], 0
         for chunk in step.chunks:

@@ -98,8 +98,8 @@ def _lossless_file(frames: Sequence[Image.Image]) -> bytes:
 
     file = io.BytesIO()
     with av.open(file, "w", "mov") as container:
-        stream: Any = container.add_stream("png", FRAME_RATE)
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, "rgb24"
+        width, height = frames[0].size
+        stream: Any = container.add_stream("png", FRAME_RATE, width=width, height=height, pix_fmt="rgb24")
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.array(frame))))
         container.mux(stream.encode())
