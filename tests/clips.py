@@ -25,9 +25,10 @@ def write_clip(times, container="mp4", codec="libx264", rate=25, draw=clock_face
     )
     with av.open(file, "w", container) as output:
         stream = output.add_stream(codec, rate, options={name: str(value) for name, value in options.items()})
-        stream.height, stream.width = draw(times[0]).shape[:2]
-        stream.pix_fmt = {"png": "rgb24", "gif": "gray", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
-        stream.codec_context.time_base, stream.bit_rate = tick, 4_000_000
+        context = stream.codec_context
+        context.height, context.width = draw(times[0]).shape[:2]
+        context.pix_fmt = {"png": "rgb24", "gif": "gray", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
+        context.time_base, context.bit_rate = tick, 4_000_000
         if prepare:
             prepare(stream)
         for time in times:

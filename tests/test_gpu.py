@@ -1,7 +1,6 @@
 """What only a GPU can show. The other tests also run on it, in float32, when there is one."""
 
 import gc
-import shutil
 from itertools import permutations
 
 import numpy as np
@@ -133,7 +132,8 @@ def test_full_size_bf16_error_is_within_twice_the_references(tmp_path, large_gpu
     with LLM(tmp_path, gpu_memory_utilization=0.4, max_num_batched_tokens=1024) as llm:
         assert llm._thread.engine.overlap and llm._thread.engine.runner.graphs
         outputs = llm.generate(prompts, every_logprob(24, logprobs=1000))
-    shutil.rmtree(tmp_path)
+    for shard in tmp_path.glob("*.safetensors"):
+        shard.unlink()
 
     def reference(prompt, output):
         [answer] = output.outputs
