@@ -1,15 +1,20 @@
 """Streaming, aborting and sharing an engine."""
 
 import asyncio
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 from harness import PHOTOS, assert_same, every_logprob, plain_rig, small_llm, wait_until_idle
+from PIL import Image
 from tiny import picture
 
-from inlaid import AsyncLLM, EngineError, InvalidRequest, SamplingParams
+from inlaid import AsyncLLM, EngineError, InvalidRequest, SamplingParams, Video
 from inlaid.inputs import items
+from inlaid.inputs.snapshot import snapshot
 
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
 
@@ -155,3 +160,16 @@ def test_threads_may_share_a_blocking_engine_even_inside_an_event_loop(qwen_vl):
 
     for prompt, output in zip(prompts, asyncio.run(as_in_a_notebook()), strict=True):
         assert_same(output, plain.run(prompt, every_logprob()))
+
+
+def test_a_snapshot_outlives_its_files_and_keeps_its_types():
+    class Reading(NamedTuple):
+        values: np.ndarray
+
+    buffer, values = io.BytesIO(b"first"), np.zeros(2)
+    with Image.open(PHOTOS / "coffee.jpg") as image:
+        copied = snapshot([buffer, image, Reading(values), Video([values])])
+    buffer.write(b"later")
+    values += 1
+    assert copied[:2] == [b"first", (PHOTOS / "coffee.jpg").read_bytes()]
+    assert copied[2].values.tolist() == copied[3].source[0].tolist() == [0, 0]

@@ -126,7 +126,7 @@ def test_equal_rows_hit_and_different_ones_never_do(llama):
     for prompt, num_cached_rows in [
         (parts(IDS, Embeds(rows(0)), [1]), -len(IDS)),
         (parts(IDS, Embeds(rows(0).double().numpy()), [1]), 9),
-        (parts(IDS, Embeds(rows(0)[:4]), Embeds(rows(0)[4:]), [1]), 9),
+        (parts(IDS, Embeds(rows(0)[:4]), Embeds(rows(0)[4:]), [1]), 4),
         (parts(IDS, Embeds(rows(1)), [1]), 0),
         (parts(IDS, Embeds(nudged), [1]), 6),
         (parts(IDS, [0] * 9, [1]), 0),

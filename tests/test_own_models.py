@@ -15,6 +15,7 @@ import transformers
 from harness import (
     LIKE_REFERENCE,
     PHOTOS,
+    SMALL,
     Rig,
     assert_same,
     error_against_reference,
@@ -26,7 +27,9 @@ from safetensors.torch import save_file
 from tiny import DECODER, Family, edit_json, picture, randomise, reference_logprobs
 
 from inlaid import Embeds, EngineError, Image, InvalidRequest, Model, get_model_class, register_model
+from inlaid.config import EngineConfig
 from inlaid.models import registry
+from inlaid.verify.checks import verify
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 WITH_SIGNALS = {"architecture": "LlamaWithSignals"}
@@ -93,6 +96,24 @@ def test_its_mistakes_fail_one_request(llama):
     with pytest.raises(EngineError, match=r"signal at position 9 .* \[\(5, 96\)\], not \[\(6, 96\)\]"):
         rig.output(cut)
     assert_same(rig.output(whole), Rig(llama, **WITH_SIGNALS).run(about(signal(0, 80)), every_logprob()))
+
+
+def test_rows_that_are_not_finite_are_an_error_not_an_answer(llama):
+    rig = Rig(llama, **WITH_SIGNALS)
+    rig.model.attached["signal"].encode = lambda inputs: [each.repeat(1, 6) / each.std() for each in inputs]
+    with pytest.raises(EngineError, match="aren't finite"):
+        rig.run(about(np.zeros(16)), every_logprob())
+
+
+def test_verify_catches_an_encoder_that_mixes_its_items(llama, example, monkeypatch):
+    def leaky(self, inputs):
+        return [(each - torch.cat(inputs).mean()).repeat(1, 6) + len(inputs) for each in inputs]
+
+    monkeypatch.setattr(example["SignalEncoder"], "encode", leaky)
+    checks = verify(str(llama.folder), EngineConfig(**SMALL, **WITH_SIGNALS), with_reference=False, announce=print)
+    assert [(check.modality, check.name) for check in checks if check.passed is False] == [
+        ("signal", "same when batched")
+    ]
 
 
 def test_a_model_sees_whose_rows_each_span_has(families, example):

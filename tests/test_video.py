@@ -23,8 +23,10 @@ from harness import (
     plain_rig,
     table,
 )
+from PIL import Image
 from tiny import REFERENCE_KEEPS_TIME, clip, picture
 
+from inlaid import Image as Part
 from inlaid import InvalidRequest, Video
 from inlaid.inputs import clips, items
 from inlaid.inputs.clips import VideoFile
@@ -356,3 +358,53 @@ def test_counts_in_words_are_those_of_num2words():
     num2words = pytest.importorskip("num2words").num2words
     for number in [*range(1200), 2001, 20_100, 99_999, 100_000]:
         assert in_words(number) == num2words(number)
+
+
+@pytest.mark.parametrize("milliseconds", [[2000, 5000, 1000], [4000, 6000, 4000, 3000], [4000, 4000, 7000]], ids=str)
+def test_a_slideshow_keeps_every_slide_and_its_length(milliseconds):
+    first, *rest = (Image.fromarray(clock_face(index)) for index in range(len(milliseconds)))
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=milliseconds)
+    shown, video = times_read(file.getvalue(), np.cumsum(milliseconds) / 1000 - 0.2)
+    assert shown == pytest.approx(range(len(milliseconds)))
+    assert video.num_frames / video.frame_rate == pytest.approx(sum(milliseconds) / 1000)
+
+
+def test_a_repeated_stamp_costs_only_its_own_frame():
+    file = io.BytesIO()
+    with av.open(io.BytesIO(write_clip([*steady(1), 5, 9], bf=0))) as whole, av.open(file, "w", "matroska") as output:
+        stream = output.add_stream_from_template(whole.streams.video[0])
+        packets = list(whole.demux(video=0))[:-1]
+        packets[5].pts = packets[5].dts = packets[4].pts
+        for packet in packets:
+            packet.stream = stream
+            output.mux(packet)
+    assert times_read(file.getvalue(), [0.8, 6, 9])[0] == pytest.approx([0.8, 5, 9], abs=CLOSE)
+
+
+def test_joined_recordings_play_one_after_the_other():
+    halves = (
+        write_clip(steady(2), "mpegts", draw=lambda time, start=start: clock_face(start + time)) for start in (0, 2)
+    )
+    assert times_read(b"".join(halves), [1, 3])[0] == pytest.approx([1, 3], abs=CLOSE)
+
+
+@pytest.mark.parametrize("container", ["matroska", "flv"])
+def test_a_file_that_stops_short_of_its_stated_length_is_refused(container):
+    content = write_clip(steady(8), container, draw=lambda time: np.asarray(picture(int(time * 25), 64, 48)))
+    assert VideoFile(io.BytesIO(content)).num_frames == 200
+    with pytest.raises(InvalidRequest, match="truncated"):
+        VideoFile(io.BytesIO(content[: len(content) // 2]))
+
+
+def test_float_frames_share_one_scale_and_may_be_both_spaced_and_thinned(qwen_vl):
+    fade = np.array([0, 50, 1, 50, 8, 50, 255], np.float32).reshape(-1, 1, 1, 1) * np.ones((28, 28, 3))
+    prompt = Rig(qwen_vl).intake.from_prompt(
+        qwen_vl.prompt(Video(fade), mm_processor_kwargs={"fps": 1, "num_frames": 4})
+    )
+    assert [frame.mean() for media in slices(prompt) for frame in media.data] == [0, 1, 8, 255]
+
+
+def test_low_detail_never_adds_any(qwen_vl):
+    parts = [Part(picture(0, 280, 280), detail="low"), Video(clip(0, 2, 280, 280).source, detail="low")]
+    prompt = Rig(qwen_vl).intake.from_prompt({"parts": parts, "mm_processor_kwargs": {"max_pixels": 3136}})
+    assert [media.grid for media in slices(prompt)] == [(2, 2)] * 2

@@ -64,9 +64,9 @@ class Media:
         return cls(modality, key, data, grid, num_rows, num_patches, encoder)
 
     @classmethod
-    def ready(cls, modality: Modality, rows: np.ndarray, grid: tuple[int, ...] = ()) -> Media:
+    def ready(cls, modality: Modality, rows: np.ndarray, grid: tuple[int, ...] = (), encoder: str = "") -> Media:
         """Rows in the bits of the model's dtype. They have no key and are in no cache: a chunk sends what it needs."""
-        return cls(modality, b"", rows, grid, len(rows), 0)
+        return cls(modality, b"", rows, grid, len(rows), 0, encoder)
 
     @property
     def is_ready(self) -> bool:
@@ -167,8 +167,10 @@ def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int]
     for span in prompt.spans_between(start, end):
         covered, media = rows[span.start - start : span.end - start], span.media
         has_ready_rows |= media.is_ready
-        covered["token_or_row"] = media.data.shape[1] if media.is_ready else span.first_row + np.arange(span.length)
-        covered["item"] = np.void(bytes([media.modality]) * KEY_BYTES if media.is_ready else media.key)
+        covered["token_or_row"] = span.first_row + np.arange(span.length)
+        covered["item"] = np.void(
+            digest(f"{media.label} {media.data.shape[1]}".encode()) if media.is_ready else media.key
+        )
     if prompt.positions is not None:
         rows["shift"] = prompt.positions_between(start, end) - np.arange(start, end)[:, None]
     for first, page in zip(range(start, end, page_size), rows.reshape(-1, page_size), strict=True):

@@ -10,12 +10,13 @@ import numpy as np
 from PIL import Image
 
 from inlaid.errors import InvalidRequest
-from inlaid.inputs.images import decode_image, open_image
+from inlaid.inputs.images import decode_image, has_open_scale, open_image
 
 # FFmpeg's other formats include playlists, which would make it open files and URLs of their choosing.
-FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,h264,hevc,ivf,yuv4mpegpipe"
+FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,h264,hevc,mpegvideo,m4v,ivf,yuv4mpegpipe"
 INDEXED_FORMATS = ("mov", "matroska")  # their packets carry true presentation times
-MAX_FRAME_RATE = 240
+MIN_GRID_RATE, MAX_GRID_RATE = 30, 240  # of the steady rate that stands in for a varying one
+MAX_JITTER = 0.02  # seconds
 
 # By the signs of a display matrix's a, b, c and d.
 _UPRIGHT = {
@@ -36,12 +37,14 @@ class FrameList:
         if not len(sources):
             raise InvalidRequest("it has no frames")
         self._sources, self.num_frames, self.frame_rate = sources, len(sources), frame_rate
-        self.size = open_image(sources[0]).size
+        # One scale for all the frames, or a dark one would be taken for white.
+        self._brightest = max((float(each.max()) for each in sources if has_open_scale(each)), default=0)
+        self.size = open_image(sources[0], self._brightest).size
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         for index in indices:
             try:
-                yield decode_image(open_image(self._sources[index]))
+                yield decode_image(open_image(self._sources[index], self._brightest))
             except InvalidRequest as error:
                 raise InvalidRequest(f"frame {index}: {error}") from error
 
@@ -70,7 +73,7 @@ class VideoFile:
         if not len(stamps):
             raise InvalidRequest("it has no frames")
         self._stamps = np.sort(stamps)
-        if len(stamps) > 1 and not np.diff(self._stamps).all():  # a bare stream has no times
+        if len(stamps) > 1 and not np.diff(self._stamps).any():  # a bare stream has no times
             self._times = np.arange(len(stamps)) / stated_rate
             self._set_rate(1 / stated_rate, 0, stated_rate)
         else:
@@ -126,17 +129,21 @@ class VideoFile:
         return shown if len(np.unique(shown)) == len(shown) else (), last[1]
 
     def _scan_frames(self) -> tuple[Any, int]:
-        stamps, length = array("q"), 0
+        stamps, length, offset = array("q"), 0, 0
         with self._open() as (container, stream):
             for frame in _decoded(stream, _packets(container, stream)):
-                stamps.append(frame.pts or 0)
+                stamp = frame.pts or 0
+                if stamps and (stamps[-1] - stamp - offset) * float(stream.time_base) > 1:  # two recordings, joined
+                    offset = stamps[-1] + length - stamp
+                stamps.append(stamp + offset)
                 length = frame.duration
         return stamps, length
 
     def _set_rate(self, last_seconds: float, tick: float, stated_rate: float) -> None:
         times, count = self._times, len(self._times)
         period = times[-1] / (count - 1) if count > 1 else last_seconds
-        self._is_steady = np.abs(times - np.arange(count) * period).max() < period / 4 and last_seconds < 2 * period
+        jitter = np.abs(times - np.arange(count) * period).max()
+        self._is_steady = jitter < min(period / 4, MAX_JITTER) and abs(last_seconds - period) < max(period / 4, 0.1)
         if self._is_steady:
             # Stamps are rounded to ticks, or once were to milliseconds. A usual rate that fits them is more exact.
             usual = stated_rate, max(1, round(1 / period)), max(1, round(1.001 / period)) / 1.001
@@ -144,7 +151,7 @@ class VideoFile:
             fits = count > 1 and drift <= min(max(tick, 0.001), period / 4)
             self.num_frames, self.frame_rate = count, rate if fits else 1 / period
         else:
-            self.frame_rate = min(1 / np.diff(times).min(), MAX_FRAME_RATE)
+            self.frame_rate = float(np.clip(1 / np.diff(np.unique(times)).min(), MIN_GRID_RATE, MAX_GRID_RATE))
             self.num_frames = max(1, round((times[-1] + last_seconds) * self.frame_rate))
 
     def _by_index(self, container: Any, stream: Any, wanted: np.ndarray) -> Iterator[Any]:
@@ -176,11 +183,16 @@ class VideoFile:
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise InvalidRequest("it is corrupt or truncated")
-        if packet.size:
+    kind, end = container.format.name, 0.0
+    for packet in container.demux():
+        end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
+        if packet.size and packet.stream.index == stream.index:
+            if packet.is_corrupt and kind != "mpegts":  # where it marks a join, or a glitch in a broadcast
+                raise InvalidRequest("it is corrupt or truncated")
             yield packet
+    # These end without an error wherever they are cut.
+    if kind.startswith(("matroska", "flv")) and (stated := (container.duration or 0) / 1e6) > 1.05 * end + 1:
+        raise InvalidRequest(f"it is truncated: it ends after {end:.1f} of its {stated:.1f} seconds")
 
 
 def _decoded(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:

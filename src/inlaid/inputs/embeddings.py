@@ -1,6 +1,8 @@
 """Reads a caller's embeddings as the rows that the model will see."""
 
+import math
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from inlaid.errors import InvalidRequest
+from inlaid.models.readers import read_numbers
 
 
 def read_rows(value: Any, width: int, dtype: torch.dtype, *, stacked: bool = False) -> np.ndarray:
@@ -43,15 +46,18 @@ def _as_tensor(value: Any) -> Tensor:
 
 def split_joined(name: str, entry: Any, merge: int) -> list[Any]:
     """vLLM's form for the Qwen family has every item in one dict: rows end to end, and a grid for each."""
-    grids = entry.get(f"{name}_grid_thw") if isinstance(entry, Mapping) else None
-    rows = entry.get(f"{name}_embeds") if grids is not None else None
-    if not isinstance(grids, np.ndarray | Tensor) or grids.ndim != 2 or len(grids) < 2 or not hasattr(rows, "shape"):
+    grid_name, rows_name = f"{name}_grid_thw", f"{name}_embeds"
+    if not (isinstance(entry, Mapping) and grid_name in entry and getattr(entry.get(rows_name), "ndim", 0) == 2):
         return [entry]
-    ends = np.cumsum(np.prod(grids.tolist(), 1) // merge**2).astype(int).tolist()
-    if ends[-1] != len(rows):  # type: ignore[arg-type]
-        raise InvalidRequest(f"{name}_embeds has {len(rows)} rows, but its grids call for {ends[-1]}.")  # type: ignore[arg-type]
-    each = {**entry, f"{name}_embeds": [rows[start:end] for start, end in zip([0, *ends], ends, strict=False)]}  # type: ignore[index]
+    sides, rows = read_numbers(entry, grid_name, None, whole=True), entry[rows_name]
+    if len(sides) <= 3 or len(sides) % 3:
+        return [entry]
+    grids = [sides[first : first + 3] for first in range(0, len(sides), 3)]
+    ends = list(accumulate((math.prod(grid) // merge**2 for grid in grids), initial=0))
+    if ends[-1] != len(rows):
+        raise InvalidRequest(f"{rows_name} has {len(rows)} rows, but its grids call for {ends[-1]}.")
+    each = {**entry, grid_name: grids, rows_name: [rows[start:end] for start, end in pairwise(ends)]}
     for field, values in each.items():
-        if not hasattr(values, "__len__") or len(values) != len(grids):
+        if not getattr(values, "ndim", isinstance(values, list | tuple)) or len(values) != len(grids):
             raise InvalidRequest(f"{field} must have an entry for each of the {len(grids)} grids.")
     return [{field: values[index] for field, values in each.items()} for index in range(len(grids))]

@@ -1,6 +1,7 @@
 """Reads an image as a person would see it: upright, in RGB, over white."""
 
 import io
+import re
 import threading
 from typing import Any, BinaryIO
 
@@ -38,7 +39,16 @@ def is_image(file: BinaryIO) -> bool:
     return True
 
 
-def open_image(source: Any) -> Image.Image:
+def has_open_scale(source: Any) -> bool:
+    """Whether it is an array whose white must be judged from its values."""
+    return (
+        isinstance(source, np.ndarray | torch.Tensor)
+        and 0 not in source.shape
+        and bool(re.search("float|int(16|32|64)", str(source.dtype)))
+    )
+
+
+def open_image(source: Any, clips_brightest: float = 0) -> Image.Image:
     """An image of our own whose size is known. From a file, only the header has been decoded."""
     image: Image.Image
     try:
@@ -48,7 +58,7 @@ def open_image(source: Any) -> Image.Image:
             with _callers_image_lock:
                 image = source.copy()
         elif isinstance(source, np.ndarray | torch.Tensor):
-            image = _from_array(source)
+            image = _from_array(source, clips_brightest)
         else:
             raise InvalidRequest(
                 f"it must be a path, a URL, bytes, a PIL image or an array, not {type(source).__name__}"
@@ -58,7 +68,7 @@ def open_image(source: Any) -> Image.Image:
     except UnidentifiedImageError as error:
         raise InvalidRequest(f"it is corrupt, or not an image in a supported format ({', '.join(FORMATS)})") from error
     except Exception as error:  # Pillow's decoders raise many types
-        raise InvalidRequest(f"it can't be read as an image: {error}") from error
+        raise InvalidRequest(f"it can't be read as an image: {str(error) or 'its file has been closed'}") from error
     if 0 in image.size:
         raise InvalidRequest(f"it has no pixels ({image.width}x{image.height})")
     return image
@@ -99,7 +109,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
+def _from_array(array: np.ndarray | torch.Tensor, clips_brightest: float) -> Image.Image:
     if isinstance(array, torch.Tensor):
         array = (array.float() if array.is_floating_point() else array).numpy(force=True)
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):
@@ -108,14 +118,14 @@ def _from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
         array = array[:, :, 0]
     if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
         raise InvalidRequest(f"an array must be [height, width] or have 1, 3 or 4 channels, not shape {array.shape}")
-    return Image.fromarray(_to_uint8(array).copy())
+    return Image.fromarray(_to_uint8(array, clips_brightest).copy())
 
 
-def _to_uint8(values: np.ndarray) -> np.ndarray:
+def _to_uint8(values: np.ndarray, clips_brightest: float = 0) -> np.ndarray:
     """White is 255, but 65,535 in uint16 or in integers that pass 255, and 1 in floats that stay near it."""
     if values.dtype == np.uint8:
         return values
-    darkest, brightest, slack = values.min(), values.max(), 0.0
+    darkest, brightest, slack = values.min(), max(values.max(), clips_brightest), 0.0
     if values.dtype.kind in "fb":
         white = 1 if brightest < 16 else 255  # so that normalised values are refused, and not taken for black
         slack = white / 4  # resampling overshoots

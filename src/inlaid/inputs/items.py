@@ -65,7 +65,7 @@ class ItemLoader:
         part = value if isinstance(value, kind) else kind(value)
         if part.detail not in ("auto", "low", "high"):
             raise InvalidRequest(f"it has the detail {brief(part.detail)}. Supported: auto, low, high")
-        options = reader.resolve_options([*layers, reader.low_detail] if part.detail == "low" else layers)
+        options = reader.resolve_options([*layers, _low_detail(reader, layers)] if part.detail == "low" else layers)
         if isinstance(reader, ImageReader):
             return self._image(reader, part.source, options, root_key)
         assert isinstance(reader, VideoReader) and isinstance(part, Video)
@@ -182,6 +182,15 @@ class ItemLoader:
                     f"{subject} needs {need} {unit}, and this engine has room for {limit}. "
                     f"Ask for less detail (mm_processor_kwargs), or raise {option}"
                 )
+
+
+def _low_detail(reader: Reader, layers: Layers) -> Mapping[str, Any]:
+    """The reader's, except where the caller has asked for still less."""
+    usual, low = reader.resolve_options(layers), reader.resolve_options([*layers, reader.low_detail])
+    if isinstance(reader, ImageReader):
+        return reader.low_detail if reader.max_patches(low) < reader.max_patches(usual) else {}
+    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    return {name: min(value, given.get(name, value)) for name, value in reader.low_detail.items()}
 
 
 def _version(file: BinaryIO) -> tuple[int, int] | None:

@@ -1,14 +1,14 @@
 """Copies what a caller might change once its call has returned."""
 
+import copy
+import io
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image as pillow
-
-from inlaid.parts import Embeds, Image, Video
+from PIL import Image, ImageFile
 
 
 def snapshot(value: Any) -> Any:
@@ -26,16 +26,21 @@ def wait_for_callers_stream() -> None:
 def _copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    # An image that is still in its file would have to be decoded here, on the caller's thread.
-    if isinstance(value, np.ndarray | bytearray) or (isinstance(value, pillow.Image) and not getattr(value, "tile", 0)):
+    if isinstance(value, io.BytesIO) and not value.closed:
+        return value.getvalue()
+    if isinstance(value, ImageFile.ImageFile) and value.tile and (file := value.fp) and not value.tell():
+        file.seek(0)  # it is still in its file, and decoding it here would hold up the caller
+        return file.read()
+    if isinstance(value, np.ndarray | bytearray | Image.Image):
         return value.copy()
     if isinstance(value, Mapping):
         return {key: _copy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [item if type(item) is int else _copy(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, Embeds):
-        return replace(value, tensor=_copy(value.tensor))
-    if isinstance(value, Image | Video):
-        return replace(value, source=_copy(value.source))
+        return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+    if is_dataclass(value) and not isinstance(value, type):
+        copied = copy.copy(value)
+        for field in fields(value):
+            object.__setattr__(copied, field.name, _copy(getattr(value, field.name)))
+        return copied
     return value

@@ -28,6 +28,8 @@ def is_file(source: Any) -> bool:
 
 def open_source(source: Any) -> BinaryIO:
     """From bytes, a path, or a file:, data:, http: or https: URL. A file on disk isn't read into memory."""
+    if getattr(source, "closed", False):
+        raise InvalidRequest("its file has been closed")
     if not isinstance(source, str | os.PathLike):
         return io.BytesIO(source.getvalue() if isinstance(source, io.BytesIO) else source)
     scheme = source[:6].partition(":")[0].lower() if isinstance(source, str) and ":" in source[:6] else ""

@@ -44,8 +44,10 @@ class Weights:
 
     def load(self, module: Module, prefix: str) -> Module:
         """Fill a `torch.nn.Module` from the tensors under `prefix`, and return it ready to run."""
-        state = module.state_dict()
-        module.load_state_dict({name: self.borrow(f"{prefix}.{name}", *state[name].shape) for name in state})
+        state = module.state_dict() if self._readers is not None else dict(module.named_parameters())
+        module.load_state_dict(
+            {name: self.borrow(f"{prefix}.{name}", *state[name].shape) for name in state}, strict=False
+        )
         return module.to(self.device, self.dtype).eval()
 
     def borrow(self, name: str, *shape: int) -> Tensor:

@@ -1,7 +1,7 @@
 """An encoder from outside the package, and how it becomes one of a model's modalities."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from inlaid.errors import InvalidRequest
 from inlaid.kernels.backend import to_device
 from inlaid.layers.weights import Weights
+from inlaid.layout import Inlay, Piece
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
 from inlaid.prompt import Media, Modality
@@ -44,7 +45,7 @@ class Encoder(ABC):
         """[rows, hidden] for each of the prepared items, now on the device. One mustn't depend on the others."""
 
     def examples(self) -> Sequence[Any]:
-        """Two different items, the largest first: memory is set aside for it, and `inlaid verify` uses both."""
+        """Two different items of the largest size: memory is set aside for that, and `inlaid verify` uses both."""
         return ()
 
 
@@ -53,10 +54,15 @@ class EncoderReader(Reader):
         super().__init__(checkpoint, Modality.CUSTOM, encoder.placeholder)
         self.name, self.encoder = name, encoder
 
+    def from_rows(self, rows: np.ndarray, fields: Mapping[str, Any]) -> list[Piece]:
+        return [Inlay(Media.ready(self.modality, rows, encoder=self.name), self.stand_in)]
+
     def media(self, root_key: bytes, item: Any) -> Media:
         try:
             prepared = self.encoder.prepare(item)
-            prepared = np.array(prepared.numpy(force=True) if isinstance(prepared, Tensor) else prepared)
+            if isinstance(prepared, Tensor):
+                prepared = (prepared.float() if prepared.dtype == torch.bfloat16 else prepared).numpy(force=True)
+            prepared = np.array(prepared, np.asarray(prepared).dtype.newbyteorder("="))
             num_rows = int(self.encoder.count_rows(prepared))
         except Exception as error:
             raise InvalidRequest(str(error) if isinstance(error, ValueError) else repr(error)) from error
@@ -74,4 +80,7 @@ def run_encoder(encoder: Encoder, items: Sequence[Media], hidden_size: int, like
     shapes, promised = [tuple(rows.shape) for rows in outputs], [(item.num_rows, hidden_size) for item in items]
     if shapes != promised:
         raise ValueError(f"{type(encoder).__name__}.encode gave the shapes {shapes}, not {promised}")
-    return F.pad(torch.cat(list(outputs)).to(like), (0, like.shape[1] - hidden_size))
+    rows = torch.cat(list(outputs)).to(like)
+    if not rows.isfinite().all():  # this waits for the device, but NaN would otherwise pass for an answer
+        raise ValueError(f"{type(encoder).__name__}.encode gave values that aren't finite in {like.dtype}")
+    return F.pad(rows, (0, like.shape[1] - hidden_size))

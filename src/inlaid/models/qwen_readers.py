@@ -149,8 +149,6 @@ class _QwenVideos(_CellReader, VideoReader):
         choice, size = FrameChoice(), self.defaults
         for layer in layers:
             choice = (FrameChoice() if layer.keys() & {"fps", "num_frames"} else choice).under(layer)
-            if choice.fps and choice.num_frames:
-                raise InvalidRequest("This model takes fps or num_frames, not both.")
             size = self._size_under(size, layer)
         return choice, size
 
@@ -161,8 +159,12 @@ class _QwenVideos(_CellReader, VideoReader):
         frame = size.frame.under({name: options[name] for name in options.keys() - {"size"}})
         return ClipSize(frame, size.clip.under({"size": options.get("size")}))
 
-    def _count_frames(self, num_frames: int, frame_rate: float, fps: float | None) -> int:
-        wanted = int(num_frames / frame_rate * (fps or self.default_fps))
+    def _count_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> int:
+        if choice.fps and choice.num_frames:
+            raise InvalidRequest("this model samples a clip by fps or by num_frames, not both")
+        if choice.num_frames:
+            return choice.num_frames
+        wanted = int(num_frames / frame_rate * (choice.fps or self.default_fps))
         return min(max(wanted, self.min_frames), self.max_frames, num_frames)
 
 
@@ -187,11 +189,8 @@ class Qwen2Videos(_QwenVideos):
         return ClipSize(size.frame.under(options), PixelRange(1, most))
 
     def choose_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> list[int]:
-        step = self.slice_frames
-        if choice.num_frames:
-            count = max(1, round(choice.num_frames / step)) * step
-        else:
-            count = max(1, self._count_frames(num_frames, frame_rate, choice.fps) // step * step)
+        step, count = self.slice_frames, self._count_frames(num_frames, frame_rate, choice)
+        count = max(1, round(count / step)) * step if choice.num_frames else max(1, count // step * step)
         return [index * num_frames // count for index in range(count)]
 
     def plan(self, width: int, height: int, num_frames: int, options: ClipSize) -> ImagePlan:
@@ -229,7 +228,7 @@ class Qwen3Videos(_QwenVideos):
         self.defaults = ClipSize(PixelRange(1, MOST_PIXELS), clip)
 
     def choose_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> list[int]:
-        count = choice.num_frames or self._count_frames(num_frames, frame_rate, choice.fps)
+        count = self._count_frames(num_frames, frame_rate, choice)
         return np.linspace(0, num_frames - 1, count).round().astype(int).tolist()
 
     def plan(self, width: int, height: int, num_frames: int, options: ClipSize) -> ImagePlan:

@@ -39,8 +39,9 @@ def make_cases(checkpoint: Checkpoint, stepper: Stepper, image_options: Mapping[
         elif isinstance(reader, VideoReader):
             cases.append(_video(checkpoint, reader))
         elif isinstance(reader, EncoderReader):
-            if len(examples := reader.encoder.examples()) < 2:
-                raise ValueError(f"To verify {name}, {type(reader.encoder).__name__}.examples must give two items.")
+            examples = reader.encoder.examples()
+            if len(examples) < 2 or len({reader.media(b"", each).num_rows for each in examples[:2]}) > 1:
+                raise ValueError(f"To verify {name}, its encoder's examples must be two items with as many rows.")
             cases.append(Case(name, _prompt(reader, examples[0]), _prompt(reader, examples[1]), None))
     return cases
 
@@ -80,6 +81,7 @@ def _video(checkpoint: Checkpoint, reader: VideoReader) -> Case:
         cell = vision.patch_size * vision.spatial_merge_size
         size, bounds = (6 * cell, 4 * cell), {"shortest_edge": 1, "longest_edge": NUM_FRAMES * 24 * cell**2}
         options = {"fps": FRAME_RATE, "size": bounds, "min_pixels": 1, "max_pixels": 24 * cell**2}
+        options |= dict.fromkeys({"max_video_tokens"} & {*reader.option_names}, 1000)
     else:
         size = vision.image_size, vision.image_size
         options = {"fps": FRAME_RATE, "num_frames": NUM_FRAMES, "size": {"longest_edge": vision.image_size}}

@@ -37,8 +37,8 @@ class Runs:
         )  # fmt: skip
 
     def gather(self, cases: Sequence[Case]) -> list[Evidence]:
-        together = [self._add(case.prompt) for case in cases]
-        batched = [self._result(request) for request in together]
+        together = [self._add(prompt) for case in cases for prompt in (case.other, case.prompt)]
+        batched = [self._result(request) for request in together][1::2]
         evidence = []
         for case, in_batch in zip(cases, batched, strict=True):
             lone, salt = self._traced(case.prompt), self._new_salt()
