@@ -70,8 +70,8 @@ def assert_idle(engine):
 
 def wait_until_idle(llm):
     """Lets the engine deal with what has been sent and with the step in flight. Nothing may be running then."""
-    done, engine = threading.Event(), llm._thread.engine
-    llm._thread._inbox.put(lambda: (engine.step(), done.set()))
+    done, engine = threading.Event(), llm._host.engine
+    llm._host._inbox.put(lambda: (engine.step(), done.set()))
     assert done.wait(60)
     assert_idle(engine)
 

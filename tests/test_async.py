@@ -69,7 +69,7 @@ def test_leaving_a_stream_frees_its_request(llm, how):
     async def main():
         stream = llm.generate("Hi", LONG)
         await anext(stream)
-        [request] = llm._thread.engine.scheduler.running.values()
+        [request] = llm._host.engine.scheduler.running.values()
         if how == "close":
             await stream.aclose()
         else:
@@ -102,7 +102,7 @@ def test_an_image_that_is_slow_to_decode_holds_up_nobody(llm, qwen_vl, monkeypat
 
 def test_slow_downloads_hold_up_nobody(llm, qwen_vl, monkeypatch):
     barrier, read = threading.Event(), items.read_source
-    monkeypatch.setattr(items, "read_source", lambda source: barrier.wait(60) and read(source))
+    monkeypatch.setattr(items, "read_source", lambda *arguments: barrier.wait(60) and read(*arguments))
 
     async def main():
         slow = qwen_vl.prompt(PHOTOS / "coffee.jpg")

@@ -14,8 +14,10 @@ from PIL import Image, ImageOps
 from tiny import picture
 
 from inlaid import InvalidRequest, resize
+from inlaid.config import Access
 from inlaid.inputs import sources
 from inlaid.inputs.images import decode_image, open_image
+from inlaid.inputs.sources import is_file, read_source
 
 PICTURE = picture(0)
 RGB = np.asarray(PICTURE)
@@ -23,7 +25,7 @@ GREY = np.asarray(PICTURE.convert("L"))
 
 
 def read(source):
-    return np.asarray(decode_image(open_image(source)))
+    return np.asarray(decode_image(open_image(read_source(source, Access()) if is_file(source) else source)))
 
 
 def saved(image, kind="PNG", **options):

@@ -140,7 +140,7 @@ def test_an_oversized_image_is_refused_from_its_header(qwen_vl):
 
 def test_if_the_engine_fails_every_caller_hears(llama):
     with small_llm(llama) as llm:
-        llm._thread.engine.runner.launch = lambda step: 1 / 0
+        llm._host.engine.runner.launch = lambda step: 1 / 0
         for _ in range(2):
             with pytest.raises(EngineError, match="The engine failed: ZeroDivisionError"):
                 llm.generate(["a", "b"])

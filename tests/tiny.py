@@ -29,6 +29,7 @@ SPELLINGS = [
     *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
 ]
 SPECIAL = {spelling: 256 + index for index, spelling in enumerate(SPELLINGS)}
+THINKING = (310, 311)  # added tokens that aren't special, as in Qwen3
 EOS = SPECIAL["<|im_end|>"]
 MARKERS = {
     name: "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in name else "<image>" for name in VISION_FAMILIES
@@ -113,7 +114,11 @@ def make(name, folder):
     if name == "qwen3":
         model.get_input_embeddings().weight.data *= 0.1  # it is the output layer too
     model.save_pretrained(folder, max_shard_size="200KB")
-    write_tokenizer(folder, VOCAB_SIZE, SPECIAL)
+    write_tokenizer(folder, VOCAB_SIZE, SPECIAL | dict(zip(("<think>", "</think>"), THINKING, strict=True)))
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    edit_json(
+        folder / "tokenizer.json", added_tokens=[each | {"special": each["id"] not in THINKING} for each in added]
+    )
     markers = {"image": MARKERS.get(name)} | ({"video": QWEN_VIDEO} if name in QWEN_VL_FAMILIES else {})
     content = PARTS.replace("MARKERS", repr(markers)) if is_vision else "{{ '' + message.content }}"
     (folder / "chat_template.jinja").write_text(TURNS.replace("CONTENT", content))

@@ -5,6 +5,7 @@ import contextlib
 import os
 import uuid
 import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +29,26 @@ class _Stream:
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+class _Waker:
+    """Sets events from another thread, with one system call for a whole step's worth."""
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Event] = deque()
+        self._is_scheduled = False
+
+    def wake(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        self._is_scheduled = False
+        while self._due:
+            self._due.popleft().set()
+
+
 class AsyncLLM(Frontend):
     """A model that streams. Closing a stream, or cancelling the task that reads it, frees its request."""
 
@@ -35,6 +56,7 @@ class AsyncLLM(Frontend):
         super().__init__(model, **options)
         # Weak, since a stream that is never read has no chance to remove itself.
         self._streams: weakref.WeakValueDictionary[str, _Stream] = weakref.WeakValueDictionary()
+        self._wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waker] = weakref.WeakKeyDictionary()
 
     def chat(
         self,
@@ -75,7 +97,7 @@ class AsyncLLM(Frontend):
         if stream := self._streams.get(request_id):
             stream.aborted = True
             stream.has_news.set()
-            self._thread.abort(stream.request_ids)
+            self._host.abort(stream.request_ids)
 
     async def __aenter__(self) -> Self:
         return self
@@ -96,9 +118,7 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput, None]:
         loop, has_news = asyncio.get_running_loop(), stream.has_news
 
-        def wake(_: object = None) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(has_news.set)
+        wake = partial(self._wakers.setdefault(loop, _Waker()).wake, loop, has_news)
 
         def listen(update: Update) -> None:
             collector.inbox.append(update)
@@ -109,13 +129,13 @@ class AsyncLLM(Frontend):
         try:
             assert stream.build_prompt is not None
             preparing, stream.build_prompt = self._prepare(stream.build_prompt, params, stream.name), None
-            preparing.add_done_callback(wake)
+            preparing.add_done_callback(lambda _: wake())
             await has_news.wait()
             if stream.aborted:
                 yield _aborted_early(stream.name, params.n)
                 return
             collector = self._collector(preparing.result())
-            self._thread.submit(preparing.result(), listen)
+            self._host.submit(preparing.result(), listen)
             stream.request_ids, preparing = collector.request_ids, None
             while stream.request_ids:
                 await has_news.wait()
@@ -129,7 +149,7 @@ class AsyncLLM(Frontend):
             if preparing is not None:
                 preparing.cancel()
                 del preparing  # its error's traceback holds this frame
-            self._thread.abort(stream.request_ids)
+            self._host.abort(stream.request_ids)
             self._streams.pop(stream.name, None)
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from inlaid.errors import EngineError
+from inlaid.errors import EngineError, InvalidRequest
 from inlaid.outputs import CompletionOutput, Logprob, RequestOutput
 from inlaid.request import Request
 from inlaid.step import Scores, Update
@@ -54,7 +54,7 @@ class Collector:
 
     def _absorb(self, update: Update) -> None:
         if update.error is not None:
-            raise EngineError(update.error)
+            raise (InvalidRequest if update.finish_reason == "invalid" else EngineError)(update.error)
         answer = self._answers[update.request_id]
         answer.text += update.text
         answer.token_ids += update.token_ids

@@ -1,6 +1,6 @@
 """The engine's options. `LLM`, `AsyncLLM` and the command line all take them from here."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -8,6 +8,7 @@ from inlaid.errors import check_boolean, check_integer, check_mapping, check_num
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+MAX_ITEMS = 1024
 
 
 def _option(default: Any, summary: str | None = None) -> Any:
@@ -35,6 +36,11 @@ class EngineConfig:
     mm_processor_cache_gb: float = _option(
         0.25, "Host memory for recent files' pixels, so that they aren't decoded again."
     )
+    limit_mm_per_prompt: Mapping[str, int] | None = _option(
+        None, f"Most items of each modality, as JSON. Default: {MAX_ITEMS}."
+    )
+    max_image_pixels: int = _option(2**28, "Most pixels in an image or a frame, before it is resized.")
+    max_video_seconds: int = _option(4 * 3600, "The longest video file.")
     seed: int | None = _option(None, "Seeds the requests that have no seed of their own.")
     quantization: str | None = _option(None)
     kv_cache_dtype: str = _option("auto")
@@ -50,6 +56,8 @@ class EngineConfig:
             if option.type in (int, int | None) and (value := getattr(self, option.name)) is not option.default:
                 least = -(2**63) if option.name == "seed" else 1
                 object.__setattr__(self, option.name, check_integer(option.name, value, least))
+        for modality, limit in check_mapping("limit_mm_per_prompt", self.limit_mm_per_prompt).items():
+            check_integer(f"limit_mm_per_prompt[{modality!r}]", limit, 0)
         check_number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0, 2**20)
         for name in ("enable_prefix_caching", "enforce_eager"):
             check_boolean(name, getattr(self, name))
@@ -61,6 +69,15 @@ class EngineConfig:
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} isn't supported; only {getattr(EngineConfig, name)!r} is."
                 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """What requests may make the process read. By default, whatever it can."""
+
+    hosts: Collection[str] | None = None  # empty: public addresses only
+    folders: Collection[str] | None = None
+    torch_tensors: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

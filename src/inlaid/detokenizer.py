@@ -7,6 +7,10 @@ from typing import Any
 from inlaid.sampling_params import Sampling
 
 REPLACEMENT = "\ufffd"
+# A byte-level vocabulary spells a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 class Vocabulary:
@@ -16,6 +20,7 @@ class Vocabulary:
         self._tokenizer = tokenizer.backend_tokenizer
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_spellings = {token.content for token in added.values()}
         decoder = self._tokenizer.decoder
         has_byte_tokens = decoder is not None and "ByteFallback" in str(json.loads(decoder.__getstate__()))
         byte_ids = (self._tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
@@ -29,6 +34,17 @@ class Vocabulary:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """Exact even for a token that is only part of a character."""
+        text, token = self.spell(token_id), self._tokenizer.id_to_token(token_id)
+        if token_id in self.byte_ids:
+            return bytes.fromhex(token[3:5])
+        return (
+            bytes(map(_BYTE_OF.__getitem__, token))
+            if REPLACEMENT in text and _BYTE_OF.keys() >= {*token}
+            else text.encode()
+        )
 
     def spell(self, token_id: int) -> str:
         return self.decode([*self.lead, token_id])[len(self.lead) :]

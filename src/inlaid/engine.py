@@ -6,6 +6,7 @@ import torch
 
 from inlaid.config import EngineConfig
 from inlaid.detokenizer import Detokenizer, Vocabulary
+from inlaid.grammar import Grammars
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
 from inlaid.models.registry import choose_device, choose_dtype, load_model
@@ -28,6 +29,7 @@ class Engine:
         self.runner, self.capacity = start_runner(model, readers, config, self.device, self.dtype, budget)
         self.scheduler = Scheduler(self.capacity, reuse_prefixes=config.enable_prefix_caching)
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
+        self.grammars = Grammars(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.eos_ids)
         self.overlap = self.device.type == "cuda"  # a CPU has finished a step by the time it has launched it
         self._detokenizers: dict[int, Detokenizer] = {}
         self._in_flight: LaunchedStep | None = None
@@ -49,12 +51,26 @@ class Engine:
         step = self.scheduler.schedule()
         launched = self.runner.launch(step) if step.chunks else None
         updates = self._fail(step, launched.failed_media) if launched and launched.failed_media else []
-        due, self._in_flight = (self._in_flight, launched) if self.overlap else (launched, None)
-        for result in due.results() if due else ():
-            # A request that ended while this step was in flight has nothing more to hear.
-            if (request := self.scheduler.find(result.request_id)) is not None:
-                updates.append(self._take_in(request, result))
-        return updates
+        previous, self._in_flight = self._in_flight, None
+        if launched and launched.awaits_masks:
+            # A mask depends on the last token. The device is busy with this step's forward pass meanwhile.
+            updates += self._take_in_all(previous)
+            previous = None
+            self._sample_under_masks(launched)
+        due, self._in_flight = (previous, launched) if self.overlap else (launched, None)
+        return updates + self._take_in_all(due)
+
+    def _sample_under_masks(self, launched: LaunchedStep) -> None:
+        requests = (self.scheduler.find(chunk.request_id) for chunk in launched.chunks if chunk.samples)
+        guides = {index: request.guide for index, request in enumerate(requests) if request and request.guide}
+        self.runner.sample(launched, (list(guides), self.grammars.masks(list(guides.values()))) if guides else None)
+
+    def _take_in_all(self, launched: LaunchedStep | None) -> list[Update]:
+        # A request that ended while this step was in flight has nothing more to hear.
+        pairs = (
+            (self.scheduler.find(result.request_id), result) for result in (launched.results() if launched else ())
+        )
+        return [self._take_in(request, result) for request, result in pairs if request is not None]
 
     def _take_in(self, request: Request, result: ChunkResult) -> Update:
         sampling, detokenizer = request.sampling, self._detokenizers[request.id]
@@ -63,9 +79,14 @@ class Engine:
             token_id = result.token_ids[count]
             count += 1
             self.scheduler.append(request, token_id)
+            if guide := request.guide:
+                guide.accept(token_id)
+                if guide.error:
+                    error = f"The structured output couldn't be enforced: {guide.error}"
+                    return self._finish(request, Update(request.id, finish_reason="invalid", error=error))
             if token_id not in sampling.end_token_ids:
                 text += detokenizer.add(token_id, may_stop=request.num_output_tokens > sampling.min_tokens)
-            if token_id in sampling.end_token_ids or detokenizer.stopped:
+            if token_id in sampling.end_token_ids or detokenizer.stopped or (guide and guide.is_complete):
                 reason = "stop"
             elif request.num_output_tokens == sampling.max_tokens:
                 reason = "length"

@@ -1,24 +1,27 @@
-"""What `LLM` and `AsyncLLM` share: an engine on its thread, and workers that prepare requests for it."""
+"""What `LLM` and `AsyncLLM` share: an engine on a thread or in a process, and workers that prepare requests for it."""
 
 import os
 import random
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
 from inlaid.collector import Collector
-from inlaid.config import EngineConfig
+from inlaid.config import Access, EngineConfig
+from inlaid.detokenizer import Vocabulary
 from inlaid.engine import Engine
+from inlaid.engine_host import EngineHost
 from inlaid.engine_thread import EngineThread
 from inlaid.errors import InvalidRequest
 from inlaid.gc_pause import gc_paused
 from inlaid.inputs.intake import Intake
 from inlaid.inputs.requests import RequestFactory
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.readers import Reader
 from inlaid.models.registry import find_family
 from inlaid.prompt import Prompt
 from inlaid.request import Request
@@ -28,20 +31,21 @@ NUM_INTAKE_THREADS = 128  # started as needed; most of so many would be waiting 
 
 
 class Frontend:
+    _access = Access()
+
     @gc_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Load `model`, a hub name or a folder. The options are listed in docs/python-api.md."""
-        config = EngineConfig.of(options)
-        checkpoint = Checkpoint(os.fspath(model))
+        config, checkpoint = EngineConfig.of(options), Checkpoint(os.fspath(model))
         readers = find_family(checkpoint, config).readers(checkpoint)
-        self._thread = EngineThread(partial(Engine, checkpoint, readers, config))
+        self._host = host = self._start_engine(checkpoint, readers, config)
         self._workers = ThreadPoolExecutor(NUM_INTAKE_THREADS, thread_name_prefix="inlaid-intake")
-        self._close = weakref.finalize(self, _shut_down, self._thread, self._workers)
+        self._close = weakref.finalize(self, _shut_down, host, self._workers)
 
-        engine = self._thread.engine
-        self._capacity, self._spell = engine.capacity, cache(engine.vocabulary.spell)
-        self._intake = Intake(checkpoint, readers, config, engine.capacity, engine.dtype)
-        self._factory = RequestFactory(checkpoint, engine.capacity)
+        self._capacity, self._vocabulary = host.capacity, Vocabulary(checkpoint.tokenizer)
+        self._spell = cache(self._vocabulary.spell)
+        self._intake = Intake(checkpoint, readers, config, host.capacity, host.dtype, self._access)
+        self._factory = RequestFactory(checkpoint, host.capacity)
         self._callers_tokenizer = cache(checkpoint.load_tokenizer)
         self._lock = threading.Lock()
         self._seeds = random.Random(config.seed)
@@ -61,11 +65,14 @@ class Frontend:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _start_engine(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineHost:
+        return EngineThread(partial(Engine, checkpoint, readers, config))
+
     def _prepare(
         self, build_prompt: Callable[[], Prompt], params: SamplingParams, name: str | None = None
     ) -> Future[list[Request]]:
         """Decode, tokenise and check a request on a worker thread."""
-        self._thread.check_running()
+        self._host.check_running()
         with self._lock:
             request_ids = range(self._num_requests, self._num_requests + params.n)
             self._num_requests += params.n
@@ -91,6 +98,6 @@ def checked_copy(params: SamplingParams | None) -> SamplingParams:
     return SamplingParams() if params is None else replace(params)
 
 
-def _shut_down(thread: EngineThread, workers: ThreadPoolExecutor) -> None:
-    thread.close()
+def _shut_down(host: EngineHost, workers: ThreadPoolExecutor) -> None:
+    host.close()
     workers.shutdown(wait=False)

@@ -118,7 +118,7 @@ class LLM(Frontend):
         finally:
             for _, future in preparing:
                 future.cancel()
-            self._thread.abort([each for collector in running.values() for each in collector.request_ids])
+            self._host.abort([each for collector in running.values() for each in collector.request_ids])
 
     def _start(self, requests: Sequence[Request], on_end: Callable[[], None]) -> Collector:
         collector = self._collector(requests)
@@ -128,5 +128,5 @@ class LLM(Frontend):
             if update.finish_reason:
                 on_end()
 
-        self._thread.submit(requests, listen)
+        self._host.submit(requests, listen)
         return collector

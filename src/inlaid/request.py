@@ -1,5 +1,6 @@
 from array import array
 
+from inlaid.grammar import Guide
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import Sampling
 
@@ -15,6 +16,7 @@ class Request:
         self.num_prompt_tokens = len(prompt)
         self.token_ids = array("i", prompt.token_ids.tobytes())  # the prompt, then the output that the host has seen
         self.page_keys = page_keys
+        self.guide: Guide | None = None  # if it has a grammar
 
         self.num_pending = 0  # tokens sampled by a launched step, and so far only on the device
         self.num_computed = 0  # tokens whose keys and values are cached, or will be when launched steps end

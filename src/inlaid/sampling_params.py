@@ -7,6 +7,14 @@ from typing import Any
 from inlaid.errors import InvalidRequest, brief, check_boolean, check_integer, check_mapping, check_number
 
 GREEDY_BELOW = 1e-5  # some checkpoints spell "greedy" as a tiny temperature
+MAX_STOPS, MAX_STOP_LENGTH = 128, 1024  # they are searched for on the engine's thread
+STRUCTURES: dict[str, Any] = {
+    "json": (Mapping, str),
+    "json_object": bool,
+    "regex": str,
+    "choice": (list, tuple),
+    "grammar": str,
+}
 
 _INTEGER_RANGES: dict[str, tuple[int, int | None]] = {
     "max_tokens": (1, None),
@@ -49,6 +57,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
+    structured_outputs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -63,11 +72,15 @@ class SamplingParams:
                 check_boolean(name, value)
         if self.stop is not None:
             self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
-            if not all(isinstance(text, str) and text for text in self.stop):
-                raise InvalidRequest(f"stop must hold strings that aren't empty, not {brief(self.stop)}.")
+            if len(self.stop) > MAX_STOPS or not all(
+                isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH for each in self.stop
+            ):
+                raise InvalidRequest(f"stop must hold up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.")
         if self.stop_token_ids is not None:
             token_ids = _as_list("stop_token_ids", self.stop_token_ids)
             self.stop_token_ids = [check_integer("Each of stop_token_ids", token, 0) for token in token_ids]
+        if self.structured_outputs is not None:
+            self.structured_outputs = _check_structure(self.structured_outputs)
         if self.logit_bias is not None:
             self.logit_bias = {
                 _bias_token(token): check_number("Each value of logit_bias", bias, -100, 100)
@@ -79,6 +92,19 @@ def _as_list(name: str, values: Any) -> list[Any]:
     if not isinstance(values, list | tuple | set | frozenset | range):
         raise InvalidRequest(f"{name} must be a list, not {type(values).__name__}.")
     return list(values)
+
+
+def _check_structure(given: Any) -> dict[str, Any]:
+    structure = check_mapping("structured_outputs", given, STRUCTURES)
+    structure = {kind: value for kind, value in structure.items() if value is not None and value is not False}
+    if len(structure) != 1:
+        raise InvalidRequest(f"structured_outputs needs exactly one of {', '.join(STRUCTURES)}.")
+    [(kind, value)] = structure.items()
+    if not isinstance(value, STRUCTURES[kind]) or (
+        kind == "choice" and not (value and all(type(each) is str for each in value))
+    ):
+        raise InvalidRequest(f"structured_outputs has a {kind} that can't be {brief(value)}.")
+    return structure
 
 
 def _bias_token(token: Any) -> int:
@@ -106,3 +132,4 @@ class Sampling:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
+    grammar: str = ""

@@ -64,4 +64,17 @@ class Update(NamedTuple):
     prompt_scores: Sequence[Scores] = ()
     num_cached_tokens: int = 0
     finish_reason: str | None = None
-    error: str | None = None  # with the reason "error"
+    error: str | None = None  # with the reason "error", or "invalid" if the request is at fault
+
+
+class Stats(NamedTuple):
+    """The scheduler's gauges, then its counts since the start."""
+
+    num_requests_running: int = 0
+    num_requests_waiting: int = 0
+    kv_cache_usage_perc: float = 0.0  # from 0 to 1
+    num_preemptions: int = 0
+    prefix_cache_queries: int = 0  # tokens
+    prefix_cache_hits: int = 0
+    mm_cache_queries: int = 0  # images, and slices of video
+    mm_cache_hits: int = 0

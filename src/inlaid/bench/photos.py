@@ -21,11 +21,11 @@ class Photos:
         ]
 
     def take(self, count: int) -> list[bytes]:
-        return [self._make() for _ in range(count)]
+        return [self.make(self._side, self._side) for _ in range(count)]
 
-    def _make(self) -> bytes:
-        mosaic = Image.new("RGB", (self._side, self._side))
-        for x, y in product(range(0, self._side, PIECE), repeat=2):
+    def make(self, width: int, height: int) -> bytes:
+        mosaic = Image.new("RGB", (width, height))
+        for x, y in product(range(0, width, PIECE), range(0, height, PIECE)):
             source = self._random.choice(self._sources)
             left, top = (self._random.randrange(side - PIECE) for side in source.size)
             mosaic.paste(source.crop((left, top, left + PIECE, top + PIECE)), (x, y))

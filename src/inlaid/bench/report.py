@@ -20,13 +20,13 @@ class Figure:
     transformers: Sequence[float]
 
     def cells(self) -> list[str]:
-        cells = [f"{self.name} ({self.unit})", "" if self.floor is None else _round(self._convert(self.floor))]
+        cells = [f"{self.name} ({self.unit})", "" if self.floor is None else rounded(self._convert(self.floor))]
         for times in (self.inlaid, self.transformers):
             if not times:
                 cells += "", ""
                 continue
             values, median = [self._convert(time) for time in times], statistics.median(times)
-            cells.append(f"{_round(self._convert(median))} ({_round(min(values))} to {_round(max(values))})")
+            cells.append(f"{rounded(self._convert(median))} ({rounded(min(values))} to {rounded(max(values))})")
             cells.append("" if self.floor is None else f"{self.floor / median:.0%}")
         speedup = statistics.median(self.transformers) / statistics.median(self.inlaid) if self.transformers else None
         return [*cells, "" if speedup is None else f"{speedup:.2f}x"]
@@ -49,9 +49,9 @@ class Report:
         rows = [["Workload", "Floor", "Inlaid", "Share", "transformers", "Share", "Speed-up"]]
         rows += [figure.cells() for figure in self.figures]
         versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
-        ceilings = f"{_round(self.flops_per_second / 1e12)} TFLOP/s, {_round(self.bytes_per_second / 1e9)} GB/s read"
+        ceilings = f"{rounded(self.flops_per_second / 1e12)} TFLOP/s, {rounded(self.bytes_per_second / 1e9)} GB/s read"
         return f"{self.hardware}: {ceilings}; {versions}. Medians, with ranges.\n\n{markdown_table(rows)}"
 
 
-def _round(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -46,6 +46,10 @@ QWEN2_5_VL_7B: dict[str, Any] = {
         "fullatt_block_indexes": [7, 15, 23, 31],
     },
 }
+BARE_TEMPLATE = (  # it adds no tokens of its own, so a chat is the same work as a prompt
+    "{% for part in messages[0].content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}"
+)
 QWEN_IMAGE_SETTINGS = {"min_pixels": 3136, "max_pixels": 12845056}
 QWEN_GENERATION = {"eos_token_id": [151645, 151643], "repetition_penalty": 1.05, "temperature": 1e-6, "do_sample": True}
 
@@ -54,6 +58,7 @@ def write_qwen2_5_vl_7b(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(QWEN2_5_VL_7B))
     (folder / "preprocessor_config.json").write_text(json.dumps(QWEN_IMAGE_SETTINGS))
     (folder / "generation_config.json").write_text(json.dumps(QWEN_GENERATION))
+    (folder / "chat_template.jinja").write_text(BARE_TEMPLATE)
     write_tokenizer(folder, QWEN2_5_VL_7B["vocab_size"], QWEN_SPECIAL_TOKENS)
 
 

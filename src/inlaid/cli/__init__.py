@@ -3,20 +3,26 @@
 import sys
 
 import typer
+from PIL import Image
 
 from inlaid.cli.ask import ask
+from inlaid.cli.batch import batch
 from inlaid.cli.bench import bench
+from inlaid.cli.serve import serve
 from inlaid.cli.verify import verify
 from inlaid.errors import EngineError
 
 app = typer.Typer(help="A multimodal inference engine.", no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
 app.command()(ask)
+app.command()(serve)
+app.command()(batch)
 app.command()(verify)
 app.command()(bench)
 
 
 def main() -> None:
+    Image.MAX_IMAGE_PIXELS = None  # the process is ours, and max_image_pixels is its limit
     try:
         app(prog_name="inlaid")
     except (ValueError, EngineError) as error:

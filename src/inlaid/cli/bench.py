@@ -12,6 +12,7 @@ class Workload(StrEnum):
     PHOTOS = "photos"
     FOLLOW_UP = "follow-up"
     TEXT_DECODE = "text-decode"
+    SERVE = "serve"
     CPU = "cpu"
 
 
@@ -20,15 +21,22 @@ def bench(
     workloads: Annotated[list[Workload], typer.Argument(help="All but cpu need a GPU.")],
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each.")] = 3,
     peer: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
+    model: Annotated[str | None, typer.Option(help="For serve: a model in place of the 7B shape.")] = None,
+    requests: Annotated[int, typer.Option(min=1, help="For serve: requests in a run.")] = 256,
+    rate: Annotated[
+        float | None, typer.Option(min=0.001, help="For serve: mean arrivals a second. Default: all at once.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     *,
     options: dict[str, Any],
 ) -> None:
     """Time workloads beside the hardware's floor and transformers."""
-    from inlaid.bench import cpu, gpu
+    from inlaid.bench import cpu, gpu, serve
 
-    reports = []
-    if on_gpu := [workload.value for workload in workloads if workload is not Workload.CPU]:
+    reports: list[Any] = []
+    if Workload.SERVE in workloads:  # first, while this process holds none of the GPU
+        reports.append(serve.run(model, requests, rate, runs, options))
+    if on_gpu := [workload.value for workload in workloads if workload not in (Workload.CPU, Workload.SERVE)]:
         reports.append(gpu.run(on_gpu, runs, peer, options))
     if Workload.CPU in workloads:
         reports.append(cpu.run(runs, peer, options))

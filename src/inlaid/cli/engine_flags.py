@@ -12,7 +12,7 @@ import typer
 from inlaid.config import EngineConfig
 
 _FLAGS = [field for field in fields(EngineConfig) if field.metadata["help"]]
-_JSON_FLAG = "mm_processor_kwargs"
+_JSON_FLAGS = ("mm_processor_kwargs", "limit_mm_per_prompt")
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -21,16 +21,16 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         options = {flag.name: arguments.pop(flag.name) for flag in _FLAGS}
-        if options[_JSON_FLAG] is not None:
+        for name in _JSON_FLAGS:
             try:
-                options[_JSON_FLAG] = json.loads(options[_JSON_FLAG])
+                options[name] = options[name] and json.loads(options[name])
             except ValueError as error:
-                raise typer.BadParameter(f"it isn't JSON: {error}", param_hint="--mm-processor-kwargs") from error
+                raise typer.BadParameter(f"it isn't JSON: {error}", param_hint=f"--{name.replace('_', '-')}") from error
         command(**arguments, options=options)
 
     parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
     for flag in _FLAGS:
-        kind: Any = str | None if flag.name == _JSON_FLAG else flag.type
+        kind: Any = str | None if flag.name in _JSON_FLAGS else flag.type
         annotation = Annotated[kind, typer.Option(help=flag.metadata["help"], rich_help_panel="Engine")]
         parameters.append(
             inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation)

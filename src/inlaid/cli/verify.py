@@ -1,3 +1,5 @@
+import asyncio
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +13,9 @@ RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
 
 @with_engine_flags
 def verify(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder; with --url, the name there.")] = None,
+    url: Annotated[str | None, typer.Option(help="Check this OpenAI-compatible server, and load nothing.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="INLAID_API_KEY", help="That server's key.")] = None,
     reference: Annotated[
         bool, typer.Option(help="Compare with transformers, which loads the model in float32.")
     ] = True,
@@ -19,14 +23,21 @@ def verify(
     options: dict[str, Any],
 ) -> None:
     """Check that a model, with these options on this machine, really sees its media."""
-    from transformers.utils.logging import disable_progress_bar
+    if url:
+        from inlaid.verify.remote import verify_server
 
-    from inlaid.verify import checks
+        results = asyncio.run(verify_server(url, model, api_key))
+    elif model:
+        from transformers.utils.logging import disable_progress_bar
 
-    disable_progress_bar()
-    results = checks.verify(
-        model, EngineConfig(**options), with_reference=reference, announce=lambda text: typer.echo(text, err=True)
-    )
+        from inlaid.verify import checks
+
+        disable_progress_bar()
+        results = checks.verify(
+            model, EngineConfig(**options), with_reference=reference, announce=partial(typer.echo, err=True)
+        )
+    else:
+        raise typer.BadParameter("Name a MODEL, or a server with --url.")
     rows = [[check.modality, check.name, RESULTS[check.passed], check.detail] for check in results]
     print(markdown_table([["Input", "Check", "Result", "RMS of log-probabilities"], *rows]))
     if num_failed := sum(check.passed is False for check in results):

@@ -3,12 +3,15 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
-from inlaid.errors import InvalidRequest, brief, check_mapping
+from inlaid.config import Access
+from inlaid.errors import InvalidRequest, Naming, brief, check_mapping
 from inlaid.inputs.forms import Forms, Part
 from inlaid.inputs.items import Item
+from inlaid.inputs.payloads import read_tensor
 from inlaid.inputs.tokenizer import PromptTokenizer
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.parts import Embeds, Image, Video
@@ -19,7 +22,8 @@ SUFFIXES = ("", "_url", "_pil", "_embeds")  # of a part's type: Hugging Face's, 
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, forms: Forms) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, forms: Forms, access: Access) -> None:
+        self._read_tensor = partial(read_tensor, allow_torch=access.torch_tensors)
         self._renderer, self._template = checkpoint.tokenizer, checkpoint.chat_template
         self._tokenizer, self._forms = tokenizer, forms
         # A multimodal template walks a list of parts, and a text model's expects a string.
@@ -35,6 +39,8 @@ class ChatTemplate:
         items: list[Item] = []
         plain = [self._message(message, f"messages[{index}]", items) for index, message in enumerate(messages)]
         options = dict(check_mapping("chat_template_kwargs", template_kwargs))
+        if reserved := options.keys() & {"return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"}:
+            raise InvalidRequest(f"chat_template_kwargs can't set {reserved.pop()}.")
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         template = None if isinstance(self._template, dict) else self._template  # the tokenizer picks among its own
         try:
@@ -96,6 +102,10 @@ class ChatTemplate:
             if not isinstance(fields.get("text"), str):
                 raise InvalidRequest(f"{name}.text must be a string, not {type(fields.get('text')).__name__}.")
             return fields["text"]
+        if not isinstance(uuid := fields.pop("uuid", None), str | None):
+            raise InvalidRequest(f"{name}.uuid must be a string, not {type(uuid).__name__}.")
+        if kind == "prompt_embeds":
+            return Item(None, Embeds(self._decoded(check_mapping(name, fields, ["data"]).get("data"), name)), name)
         modalities = [*PART_CLASSES, *self._forms.readers]
         modality = next((each for each in modalities for suffix in SUFFIXES if kind == each + suffix), None)
         if modality is None:
@@ -103,13 +113,24 @@ class ChatTemplate:
         is_encoded = kind == f"{modality}_embeds"
         reader = self._forms.reader(modality, is_encoded=is_encoded)
         value = next((fields.pop(key) for key in (kind, "url", "path") if key in fields), None)
+        if is_encoded:
+            value = self._decoded(value, name)
         if modality in PART_CLASSES and not is_encoded and not isinstance(value, Image | Video):
             if isinstance(value, Mapping):
                 fields |= value
                 value = fields.pop("url", None)
             value = PART_CLASSES[modality](value, detail=fields.pop("detail", None) or "auto")
         options = check_mapping(name, fields, () if is_encoded else reader.option_names)
-        return Item(reader, value, f"{modality.capitalize()} at {name}", is_encoded, options)
+        return Item(reader, value, f"{modality.capitalize()} at {name}", is_encoded, options, uuid)
+
+    def _decoded(self, value: Any, name: str) -> Any:
+        """Tensors in place of base64, which may be bare, in vLLM's dict of fields or in TensorRT-LLM's `data`."""
+        if isinstance(value, Mapping) and value.keys() == {"data"}:
+            value = value["data"]
+        with Naming(name):
+            if isinstance(value, Mapping):
+                return {key: self._read_tensor(each) if isinstance(each, str) else each for key, each in value.items()}
+            return self._read_tensor(value) if isinstance(value, str) else value
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):

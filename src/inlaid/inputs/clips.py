@@ -1,7 +1,8 @@
 """Reads a video as a player shows it: by presentation time, upright, and one frame in memory at a time."""
 
+import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, BinaryIO
@@ -10,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from inlaid.errors import InvalidRequest
-from inlaid.inputs.images import decode_image, has_open_scale, open_image
+from inlaid.inputs.images import check_pixels, decode_image, has_open_scale
 
 # FFmpeg's other formats include playlists, which would make it open files and URLs of their choosing.
 FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,h264,hevc,mpegvideo,m4v,ivf,yuv4mpegpipe"
@@ -33,18 +34,19 @@ _UPRIGHT = {
 class FrameList:
     """Frames that the caller has decoded, or that are files of their own."""
 
-    def __init__(self, sources: Any, frame_rate: float) -> None:
+    def __init__(self, sources: Any, frame_rate: float, open_frame: Callable[[Any, float], Image.Image]) -> None:
+        self._open_frame = open_frame
         if not len(sources):
             raise InvalidRequest("it has no frames")
         self._sources, self.num_frames, self.frame_rate = sources, len(sources), frame_rate
         # One scale for all the frames, or a dark one would be taken for white.
         self._brightest = max((float(each.max()) for each in sources if has_open_scale(each)), default=0)
-        self.size = open_image(sources[0], self._brightest).size
+        self.size = open_frame(sources[0], self._brightest).size
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         for index in indices:
             try:
-                yield decode_image(open_image(self._sources[index], self._brightest))
+                yield decode_image(self._open_frame(self._sources[index], self._brightest))
             except InvalidRequest as error:
                 raise InvalidRequest(f"frame {index}: {error}") from error
 
@@ -59,9 +61,12 @@ class VideoFile:
     The header's counts and rates are never used: frames are counted from the packets, or else by decoding them.
     """
 
-    def __init__(self, file: BinaryIO, *, trust_index: bool = True) -> None:
-        self._file = file
+    def __init__(
+        self, file: BinaryIO, max_seconds: float = math.inf, max_pixels: float = math.inf, *, trust_index: bool = True
+    ) -> None:
+        self._file, self._max_seconds, self._max_pixels = file, max_seconds, max_pixels
         with self._open() as (container, stream):
+            self._check_length((container.duration or 0) / 1e6, 0)
             self._aspect = float(stream.sample_aspect_ratio or 1)
             self.size = self._shown_size(stream.codec_context.width, stream.codec_context.height)
             self._is_indexed = trust_index and container.format.name.startswith(INDEXED_FORMATS)
@@ -122,6 +127,7 @@ class VideoFile:
             if packet.pts is None:
                 return (), 0
             stamps.append(packet.pts)
+            self._check_length((stamps[-1] - stamps[0]) * float(stream.time_base), len(stamps))
             flags.append(packet.is_keyframe + 2 * packet.is_discard)  # an edit list cuts frames off
             last = last if packet.is_discard else max(last, (packet.pts, packet.duration or 0))
         self._packet_stamps, self._keyframes = np.array(stamps), np.flatnonzero(np.array(flags) % 2)
@@ -136,6 +142,7 @@ class VideoFile:
                 if stamps and (stamps[-1] - stamp - offset) * float(stream.time_base) > 1:  # two recordings, joined
                     offset = stamps[-1] + length - stamp
                 stamps.append(stamp + offset)
+                self._check_length((stamps[-1] - stamps[0]) * float(stream.time_base), len(stamps))
                 length = frame.duration
         return stamps, length
 
@@ -171,7 +178,12 @@ class VideoFile:
             stream.codec_context.flush_buffers()
             done = end
 
+    def _check_length(self, seconds: float, num_frames: int) -> None:
+        if seconds > self._max_seconds or num_frames > MAX_GRID_RATE * self._max_seconds:
+            raise InvalidRequest(f"it is longer than max_video_seconds, which is {self._max_seconds}")
+
     def _shown_size(self, width: int, height: int) -> tuple[int, int]:
+        check_pixels(round(width * max(1, self._aspect)), height, self._max_pixels)
         return max(1, round(width * self._aspect)), max(1, height)
 
     def _picture(self, frame: Any, turn: Image.Transpose | None) -> Image.Image:

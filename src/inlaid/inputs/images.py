@@ -10,10 +10,10 @@ import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from inlaid.errors import InvalidRequest
-from inlaid.inputs.sources import is_file, read_source
 
 # Pillow has plugins for many more, and one of them runs Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "PPM")
+HEIF_BRANDS = [b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")]
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,9 +29,22 @@ _UPRIGHT = {
 _callers_image_lock = threading.Lock()
 
 
+def _open_file(file: BinaryIO) -> Image.Image:
+    try:
+        return Image.open(file, formats=[name for name in FORMATS if name != "HEIF"])
+    except UnidentifiedImageError:
+        file.seek(0)
+        if file.read(12)[4:] not in HEIF_BRANDS:
+            raise
+    from pi_heif.as_plugin import HeifImageFile  # not registered with Pillow, whose plugins are the caller's too
+
+    file.seek(0)
+    return HeifImageFile(file)
+
+
 def is_image(file: BinaryIO) -> bool:
     try:
-        Image.open(file, formats=FORMATS)
+        _open_file(file)
     except UnidentifiedImageError:
         return False
     except Exception:  # it began as one, and `open_image` will say what is wrong with it
@@ -52,8 +65,8 @@ def open_image(source: Any, clips_brightest: float = 0) -> Image.Image:
     """An image of our own whose size is known. From a file, only the header has been decoded."""
     image: Image.Image
     try:
-        if is_file(source):
-            image = Image.open(io.BytesIO(read_source(source)), formats=FORMATS)
+        if isinstance(source, bytes):
+            image = _open_file(io.BytesIO(source))
         elif isinstance(source, Image.Image):
             with _callers_image_lock:
                 image = source.copy()
@@ -72,6 +85,11 @@ def open_image(source: Any, clips_brightest: float = 0) -> Image.Image:
     if 0 in image.size:
         raise InvalidRequest(f"it has no pixels ({image.width}x{image.height})")
     return image
+
+
+def check_pixels(width: int, height: int, limit: float) -> None:
+    if width * height > limit:
+        raise InvalidRequest(f"at {width}x{height} it has more pixels than max_image_pixels, which is {limit}")
 
 
 def decode_image(image: Image.Image) -> Image.Image:

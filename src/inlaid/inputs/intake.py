@@ -1,19 +1,21 @@
 """Builds a validated `Prompt` from what a caller sent. Safe to call from several threads."""
 
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 
-from inlaid.config import Capacity, EngineConfig
+from inlaid.config import MAX_ITEMS, Access, Capacity, EngineConfig
 from inlaid.errors import InvalidRequest, Naming, check_mapping
 from inlaid.inputs.chat import ChatTemplate
 from inlaid.inputs.forms import PROMPT_KEYS, Forms, Part
 from inlaid.inputs.items import Item, ItemLoader
+from inlaid.inputs.named import NamedItems
 from inlaid.inputs.tokenizer import PromptTokenizer
 from inlaid.layout import Inlay, Piece, lay_out
 from inlaid.models.checkpoint import Checkpoint
@@ -31,16 +33,18 @@ class Intake:
         config: EngineConfig,
         capacity: Capacity,
         dtype: torch.dtype,
+        access: Access,
     ) -> None:
         self._model_key, self._max_model_len = checkpoint.key, capacity.max_model_len
         self._readers = readers
         self._decoders = threading.Semaphore(NUM_DECODERS)
         self._default_options = options_by_reader(readers, config.mm_processor_kwargs)
         hidden_size = checkpoint.config.get_text_config().hidden_size
-        self._loader = ItemLoader(capacity, hidden_size, dtype, int(config.mm_processor_cache_gb * 2**30))
+        self._loader = ItemLoader(config, capacity, hidden_size, dtype, access)
+        self._named, self._item_limits = NamedItems(access), config.limit_mm_per_prompt or {}
         self._forms = Forms(checkpoint, readers, self._loader.rows)
         self._tokenizer = PromptTokenizer(checkpoint.tokenizer, [reader.placeholder for reader in readers.values()])
-        self._chat = ChatTemplate(checkpoint, self._tokenizer, self._forms)
+        self._chat = ChatTemplate(checkpoint, self._tokenizer, self._forms, access)
 
     def from_chat(
         self,
@@ -77,19 +81,25 @@ class Intake:
     def _load(self, parts: Sequence[Part], options: Mapping[Any, Layers], root_key: bytes) -> list[Piece]:
         """Every item is judged by its header before any is decoded."""
         num_tokens = sum(len(part) for part in parts if isinstance(part, np.ndarray))
+        num_tokens += sum(len(part) for part in parts if isinstance(part, str)) // self._tokenizer.max_token_length
+        self._check_length(num_tokens, "at least ")
+        items = [part for part in parts if isinstance(part, Item)]
+        for modality, count in Counter(item.reader.name for item in items if item.reader).items():
+            if count > (limit := self._item_limits.get(modality, MAX_ITEMS)):
+                raise InvalidRequest(f"The prompt has {count} {modality}s, and limit_mm_per_prompt allows {limit}.")
         pieces: list[Piece] = []
         with ExitStack() as files:
             opened = []
-            for item in (part for part in parts if isinstance(part, Item)):
+            for item in items:
                 layers = [*self._default_options.get(item.reader, ()), *options.get(item.reader, ()), item.options]
                 with Naming(item.name):
-                    opened.append(self._loader.open(item, layers, root_key, files))
+                    opened.append(self._loader.open(self._named.resolve(item, root_key), layers, root_key, files))
                 num_tokens += opened[-1].num_rows
                 self._check_length(num_tokens, "at least ")
             opened.reverse()  # each is let go of once it is decoded
             for part in parts:
                 if isinstance(part, Item):
-                    with Naming(part.name), self._decoders:
+                    with Naming(part.name), nullcontext() if opened[-1].is_decoded else self._decoders:
                         pieces += opened.pop().decode()
                 else:
                     pieces.append(part)

@@ -9,12 +9,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image as pillow
 
-from inlaid.config import Capacity
+from inlaid.config import Access, Capacity, EngineConfig
 from inlaid.errors import InvalidRequest, brief, check_boolean, check_mapping, check_number
 from inlaid.inputs.clips import FrameList, UntrueIndex, VideoFile
 from inlaid.inputs.embeddings import read_rows
-from inlaid.inputs.images import decode_image, open_image
+from inlaid.inputs.images import check_pixels, decode_image, open_image
 from inlaid.inputs.memo import Memo
 from inlaid.inputs.sources import is_file, open_source, read_source
 from inlaid.layout import Inlay, Piece
@@ -32,23 +33,30 @@ class Item(NamedTuple):
     name: str  # for messages
     is_encoded: bool = False
     options: Mapping[str, Any] = {}  # its own, over those of its request
+    uuid: str | None = None  # names its content for later requests
     stand_in: int | np.ndarray = 0  # for `Embeds`
 
 
 class Opened(NamedTuple):
     num_rows: int
     decode: Callable[[], Sequence[Piece]]
+    is_decoded: bool = False
 
     @classmethod
     def done(cls, pieces: Sequence[Piece]) -> "Opened":
         inlays = (piece for piece in pieces if isinstance(piece, Inlay))
-        return cls(sum(len(inlay.rows or range(inlay.media.num_rows)) for inlay in inlays), lambda: pieces)
+        return cls(
+            sum(len(inlay.rows or range(inlay.media.num_rows)) for inlay in inlays), lambda: pieces, is_decoded=True
+        )
 
 
 class ItemLoader:
-    def __init__(self, capacity: Capacity, hidden_size: int, dtype: torch.dtype, memo_bytes: int) -> None:
-        self._capacity, self._hidden_size, self._dtype = capacity, hidden_size, dtype
-        self._memo = Memo(memo_bytes)
+    def __init__(
+        self, config: EngineConfig, capacity: Capacity, hidden_size: int, dtype: torch.dtype, access: Access
+    ) -> None:
+        self._config, self._capacity, self._access = config, capacity, access
+        self._hidden_size, self._dtype = hidden_size, dtype
+        self._memo = Memo(int(config.mm_processor_cache_gb * 2**30))  # what recent files became
 
     def open(self, item: Item, layers: Layers, root_key: bytes, files: ExitStack) -> Opened:
         """`layers` are the options for this item's modality. `files` closes what stays open until it is decoded."""
@@ -58,7 +66,9 @@ class ItemLoader:
         if item.is_encoded:
             return Opened.done(self._encoded(reader, value))
         if isinstance(reader, EncoderReader):
-            media = reader.media(root_key, value.source if isinstance(value, Image | Video) else value)
+            if isinstance(value, Image | Video):  # read here, so that the rules for paths and URLs hold for it too
+                value = read_source(value.source, self._access) if is_file(value.source) else value.source
+            media = reader.media(root_key, value)
             self._check_room(media.num_rows, media.num_patches, "it")
             return Opened.done([Inlay(media, reader.stand_in)])
         kind = Image if isinstance(reader, ImageReader) else Video
@@ -89,11 +99,11 @@ class ItemLoader:
     def _image(self, reader: ImageReader, source: Any, options: Any, root_key: bytes) -> Opened:
         key = None
         if is_file(source):
-            source = read_source(source)
+            source = read_source(source, self._access)
             key = root_key, reader.modality, options, hashlib.sha256(source).digest()
             if (pieces := self._memo.get(key)) is not None:
                 return Opened.done(pieces)
-        header = open_image(source)
+        header = self._open_image(source)
 
         def decode() -> Sequence[Piece]:
             image = decode_image(header)
@@ -108,14 +118,14 @@ class ItemLoader:
         if is_file(source):
             if video.frame_rate is not None:
                 raise InvalidRequest("a file has its own times, so frame_rate is only for a list of frames")
-            return self._video_file(reader, files.enter_context(open_source(source)), options, root_key)
+            return self._video_file(reader, files.enter_context(open_source(source, self._access)), options, root_key)
         if not isinstance(source, list | tuple) and getattr(source, "ndim", 0) != 4:
             found = f"shape {list(source.shape)}" if hasattr(source, "shape") else type(source).__name__
             raise InvalidRequest(f"it must be a path, a URL, bytes, a list of frames or an array of them, not {found}")
         if video.frame_rate is not None:
-            clip = FrameList(source, check_number("frame_rate", video.frame_rate, 1e-6, 1e6))
+            clip = FrameList(source, check_number("frame_rate", video.frame_rate, 1e-6, 1e6), self._open_image)
             return self._clip(reader, clip, options, root_key)
-        clip = FrameList(source, choice.fps or reader.default_fps)
+        clip = FrameList(source, choice.fps or reader.default_fps, self._open_image)
         count = min(choice.num_frames or clip.num_frames, clip.num_frames)
         indices = np.linspace(0, clip.num_frames - 1, count).round().astype(int).tolist()
         return self._clip(reader, clip, options, root_key, indices)
@@ -125,13 +135,14 @@ class ItemLoader:
         key = root_key, reader.modality, options, hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
         if (pieces := self._memo.get(key)) is not None:
             return Opened.done(pieces)
-        opened = self._clip(reader, VideoFile(file), options, root_key)
+        read = partial(VideoFile, file, self._config.max_video_seconds, self._config.max_image_pixels)
+        opened = self._clip(reader, read(), options, root_key)
 
         def decode() -> Sequence[Piece]:
             try:
                 pieces = opened.decode()
             except UntrueIndex:
-                pieces = self._clip(reader, VideoFile(file, trust_index=False), options, root_key).decode()
+                pieces = self._clip(reader, read(trust_index=False), options, root_key).decode()
             return self._remember(key if _version(file) == version else None, pieces)
 
         return Opened(opened.num_rows, decode)
@@ -163,9 +174,15 @@ class ItemLoader:
             self._checked(plan_for(*clip.size), clip.size).num_rows * len(padded) // reader.slice_frames, decode
         )
 
+    def _open_image(self, source: Any, clips_brightest: float = 0) -> pillow.Image:
+        image = open_image(read_source(source, self._access) if is_file(source) else source, clips_brightest)
+        check_pixels(*image.size, self._config.max_image_pixels)
+        return image
+
     def _remember(self, key: Hashable | None, pieces: Sequence[Piece]) -> Sequence[Piece]:
         if key is not None:
-            self._memo.put(key, pieces)
+            items = {piece.media for piece in pieces if isinstance(piece, Inlay)}
+            self._memo.put(key, pieces, sum(media.data.nbytes for media in items))
         return pieces
 
     def _checked(self, plan: ImagePlan, size: tuple[int, int]) -> ImagePlan:

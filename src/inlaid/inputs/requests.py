@@ -1,11 +1,12 @@
 """Joins a prompt and its `SamplingParams` into requests that are sure to finish."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from inlaid.config import Capacity
 from inlaid.errors import InvalidRequest
+from inlaid.grammar import Grammars, grammar_of
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.prompt import Prompt, digest, extend_page_keys
 from inlaid.request import Request
@@ -34,8 +35,10 @@ class RequestFactory:
         if generation_config.get("do_sample") is False:
             self._defaults["temperature"] = 0
         self._default_max_tokens = generation_config.get("max_new_tokens") or capacity.max_model_len
-        eos: Any = generation_config.get("eos_token_id")
-        self._eos_ids = {token for token in (eos if isinstance(eos, list) else [eos]) if token in range(vocab_size)}
+        self._eos_ids, self.grammars = (
+            checkpoint.eos_ids,
+            Grammars(checkpoint.tokenizer, vocab_size, checkpoint.eos_ids),
+        )
 
     def make(
         self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], name: str, spare_seed: int
@@ -53,10 +56,14 @@ class RequestFactory:
                 prompt_logprobs=None if index else sampling.prompt_logprobs,
             )
             requests.append(Request(request_id, name, prompt, own, page_keys.copy()))
+        if sampling.grammar:
+            guides = self.grammars.guides(sampling.grammar, prompt.token_ids, len(requests))
+            for request, guide in zip(requests, guides, strict=True):
+                request.guide = guide
         return requests
 
     def _resolve(self, params: SamplingParams, num_prompt_tokens: int) -> Sampling:
-        given = {name: value for name, value in asdict(params).items() if value is not None}
+        given = {name: value for name, value in vars(params).items() if value is not None}
         params = SamplingParams(**self._defaults | given)
         self._check_vocabulary(params, num_prompt_tokens)
         min_tokens, room = params.min_tokens or 0, self._capacity.max_model_len - num_prompt_tokens
@@ -89,6 +96,7 @@ class RequestFactory:
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
             skip_special_tokens=params.skip_special_tokens,
+            grammar=grammar_of(params.structured_outputs) if params.structured_outputs else "",
         )
 
     def _check_vocabulary(self, params: SamplingParams, num_prompt_tokens: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 
+from inlaid.config import Access
 from inlaid.errors import InvalidRequest, Naming, brief
 from inlaid.inputs.clips import VideoFile
 from inlaid.inputs.images import is_image
@@ -12,8 +13,10 @@ from inlaid.parts import Image, Video
 def as_part(location: str, detail: str) -> Image | Video:
     """For a path or a URL. An animated GIF counts as an image."""
     with Naming(brief(location)):
-        source = location if os.path.isfile(location) else read_source(location)  # a URL or a pipe is read once
-        with open_source(source) as file:
+        source = (
+            location if os.path.isfile(location) else read_source(location, Access())
+        )  # a URL or a pipe is read once
+        with open_source(source, Access()) as file:
             if is_image(file):
                 return Image(source, detail=detail)
             try:

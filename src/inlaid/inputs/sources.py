@@ -1,24 +1,26 @@
 """Gets the bytes behind a path or a URL."""
 
-import base64
+import binascii
 import http.client
 import io
 import os
 import re
 import stat
 import tempfile
-import time
+import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from inlaid.config import Access
 from inlaid.errors import InvalidRequest, brief
+from inlaid.inputs.fetch import fetch
 
 MAX_BYTES = 512 * 2**20
-MAX_FETCH_SECONDS = 60
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def is_file(source: Any) -> bool:
@@ -26,7 +28,7 @@ def is_file(source: Any) -> bool:
     return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | io.BytesIO)
 
 
-def open_source(source: Any) -> BinaryIO:
+def open_source(source: Any, access: Access) -> BinaryIO:
     """From bytes, a path, or a file:, data:, http: or https: URL. A file on disk isn't read into memory."""
     if getattr(source, "closed", False):
         raise InvalidRequest("its file has been closed")
@@ -38,20 +40,17 @@ def open_source(source: Any) -> BinaryIO:
         return io.BytesIO(_decode_data_url(location))
     try:
         if scheme in ("http", "https"):
-            return _spool(_fetch(location))
+            return _spool(fetch(location, access.hosts))
         path = urllib.request.url2pathname(urllib.parse.urlsplit(location).path) if scheme == "file" else location
-        file = Path(path).expanduser().open("rb")
-        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            return file
-        with file:  # a pipe
-            return _spool(iter(file.read1, b""))
-    except (OSError, ValueError, RuntimeError, http.client.HTTPException) as error:
-        reason = getattr(error, "strerror", None) or error
+        return _open_local(path, access.folders)
+    except (OSError, ValueError, RuntimeError, OverflowError, http.client.HTTPException) as error:
+        reason = error.reason if type(error) is urllib.error.URLError else error
+        reason = getattr(reason, "strerror", None) or reason
         raise InvalidRequest(f"can't read {brief(location)}: {reason}") from error
 
 
-def read_source(source: Any) -> bytes:
-    with open_source(source) as file:
+def read_source(source: Any, access: Access) -> bytes:
+    with open_source(source, access) as file:
         _check_size(file.seek(0, os.SEEK_END))
         file.seek(0)
         return file.read()
@@ -73,15 +72,30 @@ def _check_size(num_bytes: int) -> None:
         raise InvalidRequest(f"it is larger than {MAX_BYTES >> 20} MiB")
 
 
-def _fetch(url: str) -> Iterator[bytes]:
-    deadline = time.monotonic() + MAX_FETCH_SECONDS
-    escaped = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
-    request = urllib.request.Request(escaped, headers={"User-Agent": "inlaid"})
-    with urllib.request.urlopen(request, timeout=MAX_FETCH_SECONDS) as response:
-        while block := response.read1(2**20):
-            yield block
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"it took more than {MAX_FETCH_SECONDS} seconds")
+def _open_local(path: str, folders: Collection[str] | None) -> BinaryIO:
+    if folders is not None:
+        path = os.path.realpath(path)
+        if not any(Path(path).is_relative_to(os.path.realpath(folder)) for folder in folders):
+            raise PermissionError("it is not a data: or http(s): URL, or a file under --allowed-local-media-path")
+        if not os.path.isfile(path):
+            raise FileNotFoundError("there is no such file")
+    file = Path(path).expanduser().open("rb")
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        return file
+    with file:  # a pipe
+        return _spool(iter(file.read1, b""))
+
+
+def decode_base64(content: bytes) -> bytes:
+    """Standard or URL-safe, wrapped or not, padded or not."""
+    digits = content.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    digits += b"=" * (-len(digits) % 4)
+    try:  # in blocks, so that other threads get their turns
+        return b"".join(
+            binascii.a2b_base64(digits[at : at + 2**20], strict_mode=True) for at in range(0, len(digits), 2**20)
+        )
+    except ValueError as error:
+        raise InvalidRequest(f"it isn't valid base64: {error}") from error
 
 
 def _decode_data_url(url: str) -> bytes:
@@ -89,11 +103,5 @@ def _decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise InvalidRequest("the data URL has no comma before its content")
-    try:
-        content = urllib.parse.unquote_to_bytes(payload)
-        if not re.search(r";\s*base64\s*(;|$)", header, re.IGNORECASE):
-            return content
-        digits = content.translate(None, b" \t\r\n").rstrip(b"=")
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
-    except ValueError as error:
-        raise InvalidRequest(f"the data URL isn't valid base64: {error}") from error
+    content = urllib.parse.unquote_to_bytes(payload.encode(errors="replace"))
+    return decode_base64(content) if re.search(r";\s*base64\s*(;|$)", header, re.IGNORECASE) else content

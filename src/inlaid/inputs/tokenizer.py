@@ -32,6 +32,8 @@ class PromptTokenizer:
         self._longest = max(map(len, spellings), default=0)
         self._mark = f"{secrets.randbits(128):039d}"  # digits, which no filter of a template changes
         self.secret_placeholder = f"<{secrets.randbits(128)}>"  # for what has no placeholder of its own
+        # In characters, with room for a mark. It lets a huge text be refused without being tokenised.
+        self.max_token_length = max(map(len, self._tokenizer.get_vocab())) + len(self._mark)
         # Some tokenizers add a space at the very start, so later runs of text are encoded behind a special token.
         self._lead = next((text for text, (_, token) in self._specials.items() if not token.rstrip), "")
         probe = self._tokenizer.encode("a")

@@ -78,6 +78,11 @@ class Checkpoint:
         published = self.read_json("generation_config.json")
         return from_config | {name: value for name, value in published.items() if value is not None}
 
+    @property
+    def eos_ids(self) -> list[int]:
+        eos: Any = self.generation_defaults["eos_token_id"]
+        return [token for token in (eos if isinstance(eos, list) else [eos]) if token in range(self.vocab_size)]
+
     @cached_property
     def image_settings(self) -> dict[str, Any]:
         if not (settings := self._settings("image_processor", "preprocessor_config.json")):

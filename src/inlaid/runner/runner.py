@@ -15,7 +15,7 @@ from inlaid.runner.batches import BatchBuilder
 from inlaid.runner.graphs import DecodeGraphs
 from inlaid.runner.logprobs import SLICE_ROWS, PendingScores, score
 from inlaid.runner.media_store import MediaStore
-from inlaid.runner.sampler import Sampler
+from inlaid.runner.sampler import Masks, Sampler
 from inlaid.step import Chunk, ChunkResult, Step
 
 
@@ -26,7 +26,12 @@ class LaunchedStep:
     token_ids: Tensor | None = None
     scores: list[PendingScores] = field(default_factory=list)
     prompt_scores: list[PendingScores] = field(default_factory=list)
+    logits: Tensor | None = None  # until it has sampled
     ended: torch.cuda.Event | None = None
+
+    @property
+    def awaits_masks(self) -> bool:
+        return any(chunk.samples and chunk.sampling.grammar for chunk in self.chunks)
 
     def results(self) -> list[ChunkResult]:
         """Wait for the step, and say what it gave each chunk that gets anything."""
@@ -56,6 +61,7 @@ class Runner:
         self.graphs: DecodeGraphs | None = None
 
     def launch(self, step: Step) -> LaunchedStep:
+        """If the step `awaits_masks`, it stops short of sampling, and the caller goes on with `sample`."""
         if step.drop:
             self.store.drop(step.drop)
         launched = LaunchedStep(step.chunks, self.store.encode(step.encode) if step.encode else {})
@@ -66,23 +72,30 @@ class Runner:
         for admission in step.admitted:  # only now, while the device is busy
             self.sampler.admit(admission)
 
-        sampling_chunks, last_rows, row = [], [], 0
+        last_rows, row = [], 0
         for chunk in step.chunks:
             if chunk.scored:
                 launched.prompt_scores += self._score_prompt(chunk, hidden[row:])
             row += chunk.end - chunk.start
             if chunk.samples:
-                sampling_chunks.append(chunk)
                 last_rows.append(row - 1)
-        if sampling_chunks:
-            last_hidden = hidden[:row] if len(last_rows) == row else hidden[self._send(last_rows)]
-            logits = self.model.logits(last_hidden)
-            token_ids = self.sampler.sample(logits, sampling_chunks)
+        if last_rows:
+            launched.logits = self.model.logits(
+                hidden[:row] if len(last_rows) == row else hidden[self._send(last_rows)]
+            )
+        if not launched.awaits_masks:
+            self.sample(launched, None)
+        return launched
+
+    def sample(self, launched: LaunchedStep, masks: Masks | None) -> None:
+        logits, launched.logits = launched.logits, None
+        if logits is not None:
+            chunks = [chunk for chunk in launched.chunks if chunk.samples]
+            token_ids = self.sampler.sample(logits, chunks, masks)
             launched.token_ids = token_ids.to("cpu", non_blocking=True)
-            launched.scores = self._score_samples(sampling_chunks, logits, token_ids)
+            launched.scores = self._score_samples(chunks, logits, token_ids)
         if self.device.type == "cuda":
             launched.ended = torch.cuda.current_stream().record_event()
-        return launched
 
     def _score_samples(self, chunks: Sequence[Chunk], logits: Tensor, token_ids: Tensor) -> list[PendingScores]:
         wanted = [(row, count) for row, chunk in enumerate(chunks) if (count := chunk.sampling.logprobs) is not None]

@@ -14,6 +14,8 @@ from inlaid.step import Admission, Chunk
 
 HOLD_END, HAS_HISTORY = SETTINGS.index("hold_end"), SETTINGS.index("has_history")
 
+Masks = tuple[Sequence[int], np.ndarray]  # some samples, and for each a bit for every token that it may be
+
 
 class Sampler:
     def __init__(self, num_rows: int, vocab_size: int, device: torch.device) -> None:
@@ -47,13 +49,16 @@ class Sampler:
             token_ids, biases = np.array(sampling.logit_bias).T
             self._fill(self._bias[row], token_ids, biases.astype(np.float32))
 
-    def sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+    def sample(self, logits: Tensor, chunks: Sequence[Chunk], masks: Masks | None) -> Tensor:
         """The next token of each chunk's sequence, as int32 on the device."""
         rows, positions = np.array([(chunk.row, chunk.end) for chunk in chunks]).T
         settings = self._settings[rows]
         settings[:, HOLD_END] = positions < self._may_end_at[rows]
         device_rows = self._send(rows.astype(np.int64))
         scores = adjust_logits(logits, device_rows, self._send(settings), self._history, self._bias)
+        if masks is not None:
+            for first in range(0, len(masks[0]), SLICE_ROWS):
+                self._forbid(scores, *(self._send(np.array(each[first : first + SLICE_ROWS])) for each in masks))
 
         cut = np.flatnonzero(self._is_cut[rows])
         for first in range(0, len(cut), SLICE_ROWS):
@@ -69,6 +74,12 @@ class Sampler:
             cells = torch.add(token_ids, device_rows, alpha=self._vocab_size)
             self._history.view(-1).index_add_(0, cells, torch.full_like(token_ids, GENERATED_ONCE))
         return token_ids
+
+    def _forbid(self, scores: Tensor, samples: Tensor, words: Tensor) -> None:
+        bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self._device) & 1
+        # The least finite score, so that an end token held back by min_tokens still beats a forbidden one.
+        allowed = scores[samples].clamp_(min=torch.finfo(scores.dtype).min)
+        scores.index_copy_(0, samples, allowed.masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf))
 
     def _cut_tails(self, scores: Tensor, samples: Tensor, cutoffs: np.ndarray) -> None:
         """Apply top_k, then top_p, then min_p, as `transformers` does. The best token always stays."""

@@ -18,6 +18,9 @@ class MediaCache:
         self.num_free_rows = num_rows
         self.begin_step()
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._rows_of
+
     def begin_step(self) -> None:
         self.encode: list[Media] = []
         self.drop: list[bytes] = []

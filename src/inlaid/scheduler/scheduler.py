@@ -8,7 +8,7 @@ from inlaid.prompt import extend_page_keys
 from inlaid.request import Request
 from inlaid.scheduler.media_cache import MediaCache
 from inlaid.scheduler.pages import PagePool
-from inlaid.step import Admission, Chunk, Step
+from inlaid.step import Admission, Chunk, Stats, Step
 
 
 class Scheduler:
@@ -20,7 +20,8 @@ class Scheduler:
         self.media = MediaCache(capacity.num_media_rows, capacity.max_step_patches)
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.running: dict[int, Request] = {}  # oldest first
-        self.num_preemptions = 0
+        self.num_preemptions = self._num_tokens_sought = self._num_tokens_found = 0
+        self._num_items_sought = self._num_items_found = 0
         self._reuse_prefixes = reuse_prefixes
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
 
@@ -29,6 +30,13 @@ class Scheduler:
 
     def find(self, request_id: int) -> Request | None:
         return self.running.get(request_id) or self.waiting.get(request_id)
+
+    def stats(self) -> Stats:
+        usage = 1 - self.pages.num_free / self.capacity.num_pages
+        return Stats(
+            len(self.running), len(self.waiting), usage, self.num_preemptions,
+            self._num_tokens_sought, self._num_tokens_found, self._num_items_sought, self._num_items_found,
+        )  # fmt: skip
 
     def schedule(self) -> Step:
         """Plan a step as if every launched one had ended."""
@@ -112,11 +120,19 @@ class Scheduler:
         request.num_computed = len(cached) * page_size
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed
+            self._count_lookups(request)
         request.row = self._free_rows.pop()
         self.running[request.id] = self.waiting.pop(request.id)
         output_ids: Sequence[int] = request.token_ids[request.num_prompt_tokens :]
         admitted.append(Admission(request.row, request.prompt, request.sampling, output_ids))
         return request
+
+    def _count_lookups(self, request: Request) -> None:
+        self._num_tokens_sought += request.num_prompt_tokens
+        self._num_tokens_found += request.num_computed
+        ends = {span.media.key: span.end for span in request.prompt.spans if not span.media.is_ready}
+        self._num_items_sought += len(ends)
+        self._num_items_found += sum(end <= request.num_computed or key in self.media for key, end in ends.items())
 
     def _find_cached(self, request: Request) -> list[int]:
         if not self._reuse_prefixes or request.num_scored < request.num_prompt_tokens - 1:

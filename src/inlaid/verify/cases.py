@@ -1,25 +1,20 @@
 """Two different prompts for each modality that a model has."""
 
-import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from importlib.resources import files
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 
-from inlaid.inputs.images import decode_image, open_image
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.encoder import EncoderReader
 from inlaid.models.readers import ImageReader, Reader, VideoReader
 from inlaid.parts import Embeds
 from inlaid.verify.reference_inputs import Clip, reference_inputs
+from inlaid.verify.samples import FRAME_RATE, NUM_FRAMES, lossless_clip, pan, photo, photo_file
 from inlaid.verify.stepper import Stepper
 
 BEFORE, AFTER = "Here is something for you to look at, and then a short question.\n", "\nWhat does it show? It shows"
-NUM_FRAMES, FRAME_RATE = 4, 2
 
 
 class Case(NamedTuple):
@@ -51,10 +46,6 @@ def _prompt(reader: Reader, item: Any, options: Mapping[str, Any] | None = None)
     return {"prompt": text, "multi_modal_data": {reader.name: [item]}, "mm_processor_kwargs": options}
 
 
-def _photo(name: str) -> bytes:
-    return (files("inlaid") / "photos" / name).read_bytes()
-
-
 def _embeddings(checkpoint: Checkpoint, stepper: Stepper) -> Case:
     before, after = checkpoint.tokenizer.encode(BEFORE), checkpoint.tokenizer.encode(AFTER, add_special_tokens=False)
     with torch.inference_mode():
@@ -66,12 +57,10 @@ def _embeddings(checkpoint: Checkpoint, stepper: Stepper) -> Case:
 
 
 def _image(checkpoint: Checkpoint, reader: ImageReader, options: Mapping[str, Any]) -> Case:
-    photo = Image.open(io.BytesIO(_photo("coffee.jpg")))
-    prompt = _prompt(reader, _photo("coffee.jpg"), {"images_kwargs": options})
-    other = _prompt(
-        reader, decode_image(open_image(_photo("astronaut.jpg"))).resize(photo.size), {"images_kwargs": options}
-    )
-    return Case("image", prompt, other, partial(reference_inputs, checkpoint, prompt["prompt"], [photo], (), options))
+    coffee = photo("coffee.jpg")
+    prompt = _prompt(reader, photo_file("coffee.jpg"), {"images_kwargs": options})
+    other = _prompt(reader, photo("astronaut.jpg").resize(coffee.size), {"images_kwargs": options})
+    return Case("image", prompt, other, partial(reference_inputs, checkpoint, prompt["prompt"], [coffee], (), options))
 
 
 def _video(checkpoint: Checkpoint, reader: VideoReader) -> Case:
@@ -85,24 +74,8 @@ def _video(checkpoint: Checkpoint, reader: VideoReader) -> Case:
     else:
         size = vision.image_size, vision.image_size
         options = {"fps": FRAME_RATE, "num_frames": NUM_FRAMES, "size": {"longest_edge": vision.image_size}}
-    pans = [
-        [photo.crop((40 * index, 0, 40 * index + 360, 300)).resize(size) for index in range(NUM_FRAMES)]
-        for photo in (Image.open(io.BytesIO(_photo(name))) for name in ("coffee.jpg", "astronaut.jpg"))
-    ]
-    prompt, other = (_prompt(reader, _lossless_file(frames), {"videos_kwargs": options}) for frames in pans)
+    pans = [pan(name, size) for name in ("coffee.jpg", "astronaut.jpg")]
+    prompt, other = (_prompt(reader, lossless_clip(frames), {"videos_kwargs": options}) for frames in pans)
     return Case(
         "video", prompt, other, partial(reference_inputs, checkpoint, prompt["prompt"], (), [Clip(pans[0], FRAME_RATE)])
     )
-
-
-def _lossless_file(frames: Sequence[Image.Image]) -> bytes:
-    import av
-
-    file = io.BytesIO()
-    with av.open(file, "w", "mov") as container:
-        width, height = frames[0].size
-        stream: Any = container.add_stream("png", FRAME_RATE, width=width, height=height, pix_fmt="rgb24")
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.array(frame))))
-        container.mux(stream.encode())
-    return file.getvalue()

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -15,17 +14,10 @@ from inlaid.verify.cases import Case, make_cases
 from inlaid.verify.reference import load_reference, trace_reference
 from inlaid.verify.runs import NUM_OUTPUT_TOKENS, Evidence, Runs
 from inlaid.verify.stepper import Stepper
-from inlaid.verify.trace import FLOAT32_TOLERANCES, Trace, distance, first_mismatch
+from inlaid.verify.trace import FLOAT32_TOLERANCES, Check, Trace, distance, first_mismatch
 
 SAME_IN_FLOAT32 = 1e-4
 SAME_IN_16_BITS = 0.05  # where there is no reference whose own error could be the measure
-
-
-class Check(NamedTuple):
-    modality: str
-    name: str
-    passed: bool | None  # None if it was skipped
-    detail: str
 
 
 def verify(model: str, config: EngineConfig, *, with_reference: bool, announce: Callable[[str], None]) -> list[Check]:
@@ -84,8 +76,7 @@ def _judge(modality: str, evidence: Evidence, references: Sequence[Trace], dtype
         modality, "depends on its input", same < moved < float("inf"), f"moves by {moved:.2g}, needs {same:.2g}"
     )
     for name, logprobs in evidence.variants.items():
-        error = distance(logprobs, evidence.lone.logprobs)
-        yield Check(modality, f"same when {name}", error <= same, f"error {error:.2g}, limit {same:.2g}")
+        yield Check.within(modality, f"same when {name}", distance(logprobs, evidence.lone.logprobs), same)
 
 
 def _against_reference(modality: str, errors: Mapping[str, float], tolerances: Mapping[str, float]) -> Check:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from inlaid.config import EngineConfig
+from inlaid.config import Access, EngineConfig
 from inlaid.engine import Engine
 from inlaid.errors import EngineError
 from inlaid.inputs.intake import Intake
@@ -25,7 +25,7 @@ class Stepper:
         self.readers = find_family(checkpoint, config).readers(checkpoint)
         self.engine = engine = Engine(checkpoint, self.readers, config)
         self.scheduler, self.model = engine.scheduler, engine.runner.model
-        self.intake = Intake(checkpoint, self.readers, config, engine.capacity, engine.dtype)
+        self.intake = Intake(checkpoint, self.readers, config, engine.capacity, engine.dtype, Access())
         self.updates: dict[int, list[Update]] = defaultdict(list)  # by request
         self._factory, self._ids = RequestFactory(checkpoint, engine.capacity), count()
 

@@ -9,6 +9,17 @@ import numpy as np
 FLOAT32_TOLERANCES = {"tokens": 0.0, "pixels": 1e-5, "encoder rows": 1e-3, "positions": 0.0, "logits": 1e-3}
 
 
+class Check(NamedTuple):
+    modality: str
+    name: str
+    passed: bool | None  # None if it was skipped
+    detail: str
+
+    @classmethod
+    def within(cls, modality: str, name: str, error: float, limit: float) -> "Check":
+        return cls(modality, name, error <= limit, f"error {error:.2g}, limit {limit:.2g}")
+
+
 class Trace(NamedTuple):
     tokens: np.ndarray
     pixels: np.ndarray  # flat

@@ -1,0 +1,29 @@
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from inlaid.cli.engine_flags import with_engine_flags
+from inlaid.config import DEFAULT_MODEL, Access
+
+
+@with_engine_flags
+def batch(
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", exists=True, dir_okay=False, help="Requests, as OpenAI's batch JSONL.")
+    ],
+    target: Annotated[
+        Path, typer.Argument(metavar="OUT", dir_okay=False, help="Results. If it exists, the run goes on from there.")
+    ],
+    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = DEFAULT_MODEL,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Run a file of requests. After a kill, the same command goes on where it stopped."""
+    if not source.is_file():
+        raise typer.BadParameter("it is read twice, so it can't be a pipe.", param_hint="IN")
+    from inlaid.server.batch import run_batch
+    from inlaid.server.service import Service
+
+    run_batch(partial(Service, model, model, Access(), options), source, target, 2 * options["max_num_seqs"])

@@ -1,0 +1,51 @@
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from inlaid.cli.engine_flags import with_engine_flags
+from inlaid.config import Access
+from inlaid.gc_pause import gc_paused
+
+
+@with_engine_flags
+def serve(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="INLAID_API_KEY", help="The bearer token to ask for.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="The name that clients use. Default: MODEL.")] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        typer.Option(help="Fetch media only from these hosts, even private ones. Repeat it, or use commas."),
+    ] = None,
+    allowed_local_media_path: Annotated[
+        list[Path] | None, typer.Option(exists=True, file_okay=False, help="A folder whose files requests may name.")
+    ] = None,
+    allow_torch_tensors: Annotated[
+        bool, typer.Option(help="Accept embeddings from torch.save, as vLLM's clients send.")
+    ] = False,
+    max_body_mb: Annotated[int, typer.Option(min=1, help="The largest request, in MiB.")] = 256,
+    max_open_requests: Annotated[
+        int, typer.Option(min=1, help="Past this many, running or queued, the answer is 429.")
+    ] = 1024,
+    drain_seconds: Annotated[int, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")] = 60,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Serve a model to OpenAI's clients."""
+    if api_key == "":
+        raise typer.BadParameter("it is empty, which would leave the server open.", param_hint="--api-key")
+    with gc_paused():
+        from inlaid.server.exchange import Gate
+        from inlaid.server.run import run_server
+        from inlaid.server.service import Service
+
+    access = Access(
+        hosts={name.lower() for names in allowed_media_domains or () for name in names.replace(",", " ").split()},
+        folders=[str(folder.resolve()) for folder in allowed_local_media_path or ()],
+        torch_tensors=allow_torch_tensors,
+    )
+    load = partial(Service, model, served_model_name or model, access, options)
+    run_server(load, host, port, Gate(max_body_mb * 2**20, max_open_requests), api_key, drain_seconds)

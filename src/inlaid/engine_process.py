@@ -1,0 +1,152 @@
+"""Runs an `Engine` in a child process, so that nothing the front end does holds the engine's interpreter lock."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import msgspec
+import torch
+
+from inlaid import wire
+from inlaid.config import Capacity, EngineConfig
+from inlaid.engine import Engine
+from inlaid.engine_host import EngineHost
+from inlaid.engine_thread import EngineThread
+from inlaid.errors import EngineError
+from inlaid.gc_pause import gc_paused
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.registry import find_family
+from inlaid.request import Request
+from inlaid.step import Stats, Update
+
+CLOSE_SECONDS = 10
+
+
+class EngineProcess(EngineHost):
+    def __init__(self, model: str, config: EngineConfig) -> None:
+        super().__init__()
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, a terminal's Ctrl-C doesn't reach it: it ends when the link closes.
+            path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"PYTHONPATH": path},
+            )
+        self._outbox: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
+        try:
+            wire.send(self._link, (model, asdict(config)))
+            kind, *details = wire.receive(self._link)
+            if kind != "ready":
+                raise ValueError(*details)
+        except BaseException as error:
+            self.process.kill()
+            self.process.wait()
+            if isinstance(error, EOFError | OSError):
+                raise EngineError("The engine's process ended while it was starting.") from error
+            raise
+        self.capacity, self.dtype = Capacity(**details[0]), getattr(torch, details[1])
+        for work in (self._write, self._read):
+            threading.Thread(target=work, name="inlaid-link", daemon=True).start()
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        if request_ids:
+            self._outbox.put(("abort", list(request_ids)))
+
+    def close(self) -> None:
+        self._refuse_more("The engine has been closed.")
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
+        try:
+            self.process.wait(CLOSE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def _send(self, requests: Sequence[Request]) -> None:
+        self._outbox.put(("add", requests))
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # `_read` reports it
+            while message := self._outbox.get():
+                wire.send(self._link, ("add", wire.pack_requests(message[1])) if message[0] == "add" else message)
+                del message  # it holds pixels
+
+    def _read(self) -> None:
+        reason = None
+        try:
+            while reason is None:
+                updates, stats, reason = wire.receive(self._link)
+                self.stats = Stats(*stats)
+                self._deliver(msgspec.convert(updates, list[Update]))
+        except (EOFError, OSError):
+            pass
+        finally:
+            self._refuse_more(reason or "The engine's process has died.")
+            self._fail_the_rest()
+            self._outbox.put(None)
+
+
+class _Child:
+    def __init__(self, link: socket.socket) -> None:
+        self._link, self._reported = link, Stats()
+        self._updates: list[Update] = []
+        self._compiler = ThreadPoolExecutor(1)
+
+    def run(self) -> None:
+        model, options = wire.receive(self._link)
+        try:
+            with gc_paused():
+                checkpoint, config = Checkpoint(model), EngineConfig(**options)
+                readers = find_family(checkpoint, config).readers(checkpoint)
+                self._host = host = EngineThread(partial(Engine, checkpoint, readers, config), self._report)
+        except (ValueError, torch.OutOfMemoryError) as error:
+            return wire.send(self._link, ("refused", str(error)))
+        self._grammars = host.engine.grammars
+        wire.send(self._link, ("ready", asdict(host.capacity), str(host.dtype).removeprefix("torch.")))
+        try:
+            while True:
+                self._obey(*wire.receive(self._link))
+        finally:
+            host.close()
+
+    def _obey(self, kind: str, body: Any) -> None:
+        if kind == "abort":
+            self._host.abort(body)
+            self._compiler.submit(self._host.abort, body)  # again, behind any grammar that is still compiling
+        elif (requests := wire.unpack_requests(body))[0].sampling.grammar:
+            self._compiler.submit(self._guide_and_submit, requests)
+        else:
+            self._host.submit(requests, self._updates.append)
+
+    def _guide_and_submit(self, requests: Sequence[Request]) -> None:
+        """The front end has already compiled this grammar once, so it can't fail."""
+        first = requests[0]
+        guides = self._grammars.guides(first.sampling.grammar, first.prompt.token_ids, len(requests))
+        for request, guide in zip(requests, guides, strict=True):
+            request.guide = guide
+        self._host.submit(requests, self._updates.append)
+
+    def _report(self, host: EngineHost) -> None:
+        if self._updates or host.stats != self._reported or host.stop_reason:
+            with contextlib.suppress(OSError):  # the parent has gone, and `run` will see that
+                wire.send(self._link, (self._updates, host.stats, host.stop_reason))
+            self._updates.clear()
+            self._reported = host.stats
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, OSError, EngineError):
+        _Child(socket.socket(fileno=int(sys.argv[1]))).run()

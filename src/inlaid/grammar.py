@@ -1,0 +1,105 @@
+"""Structured output, through llguidance: which tokens a request may say next."""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from inlaid.errors import InvalidRequest, brief
+
+# Free whitespace lets a model fill its whole answer with blanks.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+THINKING_TAGS = "<think>", "</think>"
+
+
+def grammar_of(structure: Mapping[str, Any]) -> str:
+    """From `SamplingParams.structured_outputs`."""
+    from llguidance import LLMatcher
+
+    [(kind, value)] = structure.items()
+    try:
+        if kind in ("json", "json_object"):
+            return LLMatcher.grammar_from_json_schema(
+                {"type": "object"} if kind == "json_object" else value, JSON_STYLE
+            )
+        if kind == "choice":
+            return LLMatcher.grammar_from_lark(
+                "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
+            )
+        return LLMatcher.grammar_from_regex(value) if kind == "regex" else LLMatcher.grammar_from_lark(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The structured output's {kind} can't be used: {brief(str(error))}") from error
+
+
+class Guide:
+    """One request's place in its grammar."""
+
+    def __init__(self, matcher: Any, starts_after: int | None) -> None:
+        self.matcher, self.starts_after = matcher, starts_after
+
+    def accept(self, token_id: int) -> None:
+        if self.starts_after is None:
+            self.matcher.consume_token(token_id)
+        elif token_id == self.starts_after:
+            self.starts_after = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.starts_after is None and self.matcher.is_stopped()
+
+    @property
+    def error(self) -> str:
+        return self.matcher.get_error().partition("\n")[0]
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer.backend_tokenizer, vocab_size, list(eos_ids)
+        self._opening, self._closing = map(self._tokenizer.token_to_id, THINKING_TAGS)
+        self._lock = threading.Lock()
+
+    def is_thinking(self, prompt_ids: np.ndarray) -> bool:
+        """Whether the chat template has opened the model's reasoning for it."""
+        tail = prompt_ids[-3:].tolist()
+        return self._opening in tail and self._closing not in tail
+
+    def guides(self, grammar: str, prompt_ids: np.ndarray, count: int) -> list[Guide]:
+        """Compiling may be slow, so never call this on the engine's thread."""
+        from llguidance import LLMatcher
+
+        with self._lock:
+            vocabulary = self._vocabulary
+        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidRequest(f"The structured output can't be enforced: {brief(matcher.get_error())}")
+        starts_after = self._closing if self.is_thinking(prompt_ids) else None
+        return [Guide(matcher.deep_copy(), starts_after) for _ in range(count)]
+
+    def masks(self, guides: Sequence[Guide]) -> np.ndarray:
+        """int32 [guides, vocabulary / 32]: a bit for each token that is allowed."""
+        from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+        masks = allocate_token_bitmask(len(guides), self._vocabulary.vocab_size)
+        if active := [(guide.matcher, row) for row, guide in enumerate(guides) if guide.starts_after is None]:
+            fill_next_token_bitmask_par(self._workers, active, masks)
+        return masks
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        from llguidance import LLTokenizer
+
+        size = max(self._vocab_size, self._tokenizer.get_vocab_size())
+        try:
+            return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=self._eos_ids or None)
+        except ValueError as error:
+            raise InvalidRequest(f"This model's tokenizer doesn't allow structured output: {error}") from error
+
+    @cached_property
+    def _workers(self) -> Any:
+        from llguidance import LLExecutor
+
+        return LLExecutor()

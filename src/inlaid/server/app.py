@@ -1,0 +1,93 @@
+"""The routes."""
+
+import hmac
+import time
+from importlib.metadata import PackageNotFoundError, version
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from inlaid.server import schema
+from inlaid.server.exchange import TOKENIZE, Exchange, Gate, json_response
+from inlaid.server.service import CHAT, COMPLETIONS, Service, problem
+
+BODIES: dict[str, type[schema.Body]] = {CHAT: schema.Chat, COMPLETIONS: schema.Completion, TOKENIZE: schema.Tokenize}
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; media-src blob:; base-uri 'none'; frame-ancestors 'none'"
+
+
+def make_app(service: Service, gate: Gate, api_key: str | None) -> FastAPI:
+    app = FastAPI(title="Inlaid", version=_version(), docs_url=None, redoc_url=None)
+    started = int(time.time())
+
+    async def check_caller(request: Request) -> None:
+        if api_key:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), api_key.encode()):
+                raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
+        elif (origin := request.headers.get("origin")) and origin.partition("://")[2] != request.headers.get("host"):
+            raise HTTPException(403, "Another site's page may not use a server that has no API key.")
+
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: HTTPException) -> Response:
+        return json_response(*problem(error.status_code, error.detail), error.headers)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response(*problem(503, service.stop_reason)) if service.stop_reason else Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    guarded = APIRouter(dependencies=[Depends(check_caller)])
+
+    @guarded.get("/v1/models")
+    async def models() -> Response:
+        card = {"id": service.name, "object": "model", "created": started, "owned_by": "inlaid"}
+        return json_response(200, {"object": "list", "data": [card | {"max_model_len": service.max_model_len}]})
+
+    for route, body in BODIES.items():
+        content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
+        described = {"requestBody": {"required": True, "content": content}}
+        guarded.post(route, name=body.__name__, openapi_extra=described)(_poster(service, gate, route))
+    app.include_router(guarded)
+    for route, (name, kind) in PAGE_FILES.items():
+        app.get(route, include_in_schema=False)(_page_file(name, kind))
+    kinds: Any = [(body, "validation") for body in BODIES.values()]
+    app.openapi()["components"] = {
+        "schemas": models_json_schema(kinds, ref_template="#/components/schemas/{model}")[1]["$defs"]
+    }
+    return app
+
+
+def _poster(service: Service, gate: Gate, route: str) -> Any:
+    async def post() -> Response:
+        return Exchange(service, gate, route)
+
+    return post
+
+
+def _page_file(name: str, kind: str) -> Any:
+    content = (files("inlaid.server") / "page" / name).read_bytes()
+
+    async def get() -> Response:
+        return Response(content, headers={"content-security-policy": PAGE_POLICY}, media_type=kind)
+
+    return get
+
+
+def _version() -> str:
+    try:
+        return version("inlaid")
+    except PackageNotFoundError:  # run from a checkout
+        return "0"

@@ -1,0 +1,85 @@
+"""Runs a file of requests."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from inlaid.errors import InvalidRequest, brief
+from inlaid.server.batch_files import Line, Results, read_lines
+from inlaid.server.schema import decode_json
+from inlaid.server.service import CHAT, COMPLETIONS, Service, error_reply
+
+
+def run_batch(load: Callable[[], Service], source: Path, target: Path, max_open: int) -> None:
+    try:
+        if target.exists() and target.samefile(source):
+            raise ValueError("The output file is the input file.")
+        input_ids = {line.id for line in read_lines(source)}
+        results = Results(target, input_ids)
+    except OSError as error:
+        raise ValueError(f"Can't open {error.filename}: {error.strerror}.") from error
+    with closing(results):
+        if num_earlier := len(results.done):
+            print(f"{num_earlier} of {len(input_ids)} lines are done already.", file=sys.stderr)
+        if input_ids - results.done:
+            with load() as service, tqdm(total=len(input_ids), initial=num_earlier, unit="line", disable=None) as bar:
+                asyncio.run(_Run(service, results, bar).all(source, max_open))
+    print(f"{target} has {len(results.done)} results, of which {results.num_failed} are errors.", file=sys.stderr)
+
+
+class _Run:
+    def __init__(self, service: Service, results: Results, bar: Any) -> None:
+        self._service, self._results, self._bar = service, results, bar
+        self._first_lines: dict[str | int, int] = {}  # by custom_id
+        self._models = {None, service.name}
+
+    async def all(self, source: Path, max_open: int) -> None:
+        lines = read_lines(source)
+
+        async def work() -> None:
+            for line in lines:
+                await self._one(line)
+
+        await asyncio.gather(*(work() for _ in range(max_open)))
+
+    async def _one(self, line: Line) -> None:
+        """A line that is done is still read, since a later one may repeat its custom_id."""
+        custom_id, is_done = None, line.id in self._results.done
+        try:
+            if not isinstance(request := decode_json(line.text), dict):
+                raise InvalidRequest("It must be a JSON object with custom_id, url and body.")
+            route, body = self._check(line, custom_id := request.get("custom_id"), request)
+            if is_done:
+                return
+            job = await self._service.plan(route, body)
+            del request, body
+            status, reply = 200, await self._service.whole(job, time.perf_counter())
+        except Exception as error:
+            if self._service.stop_reason:  # no fault of this line, so the next run should try it
+                raise
+            status, reply = error_reply(error)
+            reply["error"]["message"] = f"Line {line.number}: {reply['error']['message']}"
+        if not is_done:
+            self._results.add(line.id, custom_id, status, reply)
+            self._bar.update()
+
+    def _check(self, line: Line, custom_id: Any, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        route, body = request.get("url", CHAT), request.get("body")
+        if not isinstance(custom_id, str | int):
+            raise InvalidRequest(f"custom_id must be a string, not {brief(custom_id)}.")
+        if (first := self._first_lines.setdefault(custom_id, line.number)) != line.number:
+            raise InvalidRequest(f"The custom_id {brief(custom_id)} is that of line {first} too.")
+        if route not in (CHAT, COMPLETIONS) or str(request.get("method", "POST")).upper() != "POST":
+            raise InvalidRequest(f"Only a POST to {CHAT} or {COMPLETIONS} is supported.")
+        if not isinstance(body, dict):
+            raise InvalidRequest(f"body must be a JSON object, not {brief(body)}.")
+        if isinstance(model := body.pop("model", None), str) and model not in self._models:
+            self._models.add(model)
+            self._bar.write(f"Lines that name the model {brief(model)} run on {self._service.name}.", sys.stderr)
+        return route, body

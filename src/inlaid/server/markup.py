@@ -1,0 +1,103 @@
+"""Separates reasoning and tool calls, in Qwen's format, from an answer as it streams."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from inlaid.grammar import JSON_STYLE, THINKING_TAGS
+from inlaid.server.schema import Function
+
+THINK, END_THINK = THINKING_TAGS
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+
+
+class MarkupParser:
+    """However the text is cut, the deltas add up to the same message."""
+
+    def __init__(self, *, may_think: bool, is_thinking: bool, max_calls: float) -> None:
+        self.num_calls, self._max_calls = 0, max_calls
+        self._state = "reasoning" if is_thinking else "start" if may_think else "content"
+        self._held = ""  # it may be the start of a tag, or the blanks before one
+        self._follows_tag = is_thinking
+
+    def add(self, text: str, *, is_last: bool) -> dict[str, Any]:
+        """A delta of OpenAI's message."""
+        self._held += text
+        delta: dict[str, Any] = {}
+        while getattr(self, f"_in_{self._state}")(delta, is_last):
+            pass
+        return delta
+
+    def _in_start(self, delta: dict[str, Any], is_last: bool) -> bool:
+        text = self._held.lstrip()
+        if text.startswith(THINK):
+            self._state, self._held, self._follows_tag = "reasoning", text.removeprefix(THINK), True
+        elif is_last or not THINK.startswith(text):
+            self._state = "content"
+        return self._state != "start"
+
+    def _in_reasoning(self, delta: dict[str, Any], is_last: bool) -> bool:
+        return self._release_until(END_THINK, "content", delta, "reasoning_content", is_last)
+
+    def _in_content(self, delta: dict[str, Any], is_last: bool) -> bool:
+        return self._release_until(CALL if self.num_calls < self._max_calls else "", "call", delta, "content", is_last)
+
+    def _in_call(self, delta: dict[str, Any], is_last: bool) -> bool:
+        # An argument may itself spell the closing tag, so try each.
+        ends = (
+            [at for at in range(len(self._held)) if self._held.startswith(END_CALL, at)]
+            if END_CALL in self._held
+            else []
+        )
+        for end in [*ends, *[len(self._held)] * is_last]:
+            if function := _function(self._held[:end]):
+                call = {"index": self.num_calls, "id": f"call_{uuid.uuid4().hex}", "type": "function"}
+                delta.setdefault("tool_calls", []).append(call | {"function": function})
+                self.num_calls += 1
+                self._state, self._held = "content", self._held[end + len(END_CALL) :]
+                return True
+        if is_last:  # it is malformed or cut short, and is better seen than lost
+            delta["content"] = delta.get("content", "") + CALL + self._held
+        return False
+
+    def _release_until(self, tag: str, next_state: str, delta: dict[str, Any], field: str, is_last: bool) -> bool:
+        if self._follows_tag:
+            self._held = self._held.lstrip()
+            self._follows_tag = not self._held
+        text, found = self._held, bool(tag) and tag in self._held
+        if found:
+            text, _, self._held = text.partition(tag)
+            text, self._state, self._follows_tag = text.rstrip(), next_state, True
+        else:
+            if tag and not is_last:
+                partial = next((size for size in range(len(tag), 0, -1) if text.endswith(tag[:size])), 0)
+                text = text[: len(text) - partial].rstrip()
+            self._held = self._held[len(text) :]
+        if text:
+            delta[field] = delta.get(field, "") + text
+        return found
+
+
+def _function(text: str) -> dict[str, str] | None:
+    try:
+        call = json.loads(text, strict=False)
+        arguments = call.get("arguments", {})
+        spelled = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        (call["name"] + spelled).encode()  # a name that is text, and no lone surrogate
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+    return {"name": call["name"], "arguments": spelled}
+
+
+def call_grammar(functions: Sequence[Function]) -> str:
+    """One call of one of the functions, with arguments that fit its schema."""
+    rules = [f'start: "{CALL}\\n" ({" | ".join(f"call{index}" for index in range(len(functions)))}) "}}\\n{END_CALL}"']
+    for index, function in enumerate(functions):
+        opening = json.dumps(f'{{"name": {json.dumps(function.name)}, "arguments": ')
+        no_arguments = {"type": "object", "additionalProperties": False}
+        rules.append(f"call{index}: {opening} arguments{index}")
+        rules.append(
+            f"arguments{index}: %json {json.dumps({**(function.parameters or no_arguments), 'x-guidance': JSON_STYLE})}"
+        )
+    return "\n".join(rules)

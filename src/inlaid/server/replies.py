@@ -1,0 +1,170 @@
+"""Turns the engine's deltas into OpenAI's chunks, and adds chunks up to a whole reply."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from inlaid.outputs import CompletionOutput, Logprob, RequestOutput
+from inlaid.server.markup import MarkupParser
+
+Json = dict[str, Any]
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Reply(ABC):
+    """One request's answers, numbered across its prompts."""
+
+    id_prefix: str
+    chunk_object: str
+    whole_object: str
+
+    def __init__(self, model_name: str) -> None:
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._head = {"id": self.id, "created": int(time.time()), "model": model_name}
+        self.extras: Json = {}  # fields that go beside `usage`
+        self._prompts: dict[int, tuple[int, int]] = {}  # tokens, and cached tokens
+        self._num_generated = 0
+        self._begun: set[int] = set()
+        self._ended: set[int] = set()
+
+    def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
+        self._prompts[prompt_index] = len(output.prompt_token_ids), output.num_cached_tokens
+        choices = []
+        for answer in output.outputs:
+            index = prompt_index * len(output.outputs) + answer.index
+            if (answer.token_ids or answer.finish_reason) and index not in self._ended:
+                self._num_generated += len(answer.token_ids)
+                choices.append(
+                    {"index": index, "finish_reason": answer.finish_reason} | self._choice(index, output, answer)
+                )
+                self._begun.add(index)
+                if answer.finish_reason:
+                    self._ended.add(index)
+        return choices
+
+    def chunk(self, choices: Sequence[Json], *, with_usage: bool) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
+        return chunk | self._usage() if with_usage else chunk
+
+    def whole(self, choices: Iterable[Json]) -> Json:
+        totals: dict[int, Json] = {}
+        for choice in choices:
+            index = choice.pop("index")
+            _add_up(totals.setdefault(index, {"index": index}), choice)
+        finished = [self._finished(totals[index]) for index in sorted(totals)]
+        return {**self._head, "object": self.whole_object, "choices": finished, **self._usage()}
+
+    @abstractmethod
+    def _choice(self, index: int, output: RequestOutput, answer: CompletionOutput) -> Json: ...
+
+    def _finished(self, choice: Json) -> Json:
+        return choice
+
+    def _usage(self) -> Json:
+        num_prompt, num_cached = map(sum, zip((0, 0), *self._prompts.values(), strict=True))
+        counts = {"prompt_tokens": num_prompt, "completion_tokens": self._num_generated}
+        usage = {**counts, "total_tokens": sum(counts.values()), "prompt_tokens_details": {"cached_tokens": num_cached}}
+        return {"usage": usage, **self.extras}
+
+
+class ChatReply(Reply):
+    id_prefix, chunk_object, whole_object = "chatcmpl", "chat.completion.chunk", "chat.completion"
+
+    def __init__(
+        self,
+        model_name: str,
+        num_top: int,
+        bytes_of: Callable[[int], bytes],
+        new_parser: Callable[[RequestOutput], MarkupParser],
+    ) -> None:
+        super().__init__(model_name)
+        self._num_top, self._bytes_of, self._new_parser = num_top, bytes_of, new_parser
+        self._parsers: dict[int, MarkupParser] = {}
+
+    def _choice(self, index: int, output: RequestOutput, answer: CompletionOutput) -> Json:
+        opening = {}
+        if index not in self._begun:
+            opening, self._parsers[index] = {"role": "assistant", "content": ""}, self._new_parser(output)
+        parser = self._parsers[index]
+        choice: Json = {
+            "delta": opening | parser.add(answer.text, is_last=bool(answer.finish_reason)),
+            "logprobs": None,
+        }
+        if answer.logprobs is not None:
+            choice["logprobs"] = {
+                "content": list(map(self._scores, answer.token_ids, answer.logprobs)),
+                "refusal": None,
+            }
+        if answer.finish_reason == "stop" and parser.num_calls:
+            choice["finish_reason"] = "tool_calls"
+        return choice
+
+    def _finished(self, choice: Json) -> Json:
+        message = choice["message"] = choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            message["content"] = message["content"] or None
+            del call["index"]
+        return choice
+
+    def _scores(self, token_id: int, entries: dict[int, Logprob]) -> Json:
+        def spell(each: int) -> Json:
+            entry = entries[each]
+            return {"token": entry.decoded_token, "logprob": _finite(entry), "bytes": list(self._bytes_of(each))}
+
+        return spell(token_id) | {"top_logprobs": [spell(each) for each in _best(entries, self._num_top)]}
+
+
+class CompletionReply(Reply):
+    id_prefix, chunk_object, whole_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model_name: str, spell: Callable[[int], str], echoes: Sequence[str] | None) -> None:
+        """`echoes` are the prompts' texts, if the answers are to begin with them."""
+        super().__init__(model_name)
+        self._spell, self._echoes = spell, echoes
+        self._offsets: dict[int, int] = {}
+
+    def _choice(self, index: int, output: RequestOutput, answer: CompletionOutput) -> Json:
+        text, token_ids = answer.text, answer.token_ids
+        scores: Sequence[dict[int, Logprob] | None] = answer.logprobs or []
+        if self._echoes is not None and index not in self._begun:
+            text, token_ids = self._echoes[index // len(output.outputs)] + text, output.prompt_token_ids + token_ids
+            scores = [*(output.prompt_logprobs or ()), *scores]
+        if answer.logprobs is None:
+            return {"text": text, "logprobs": None}
+        tokens = list(map(self._spell, token_ids))
+        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets.get(index, 0))
+        logprobs = {
+            "tokens": tokens,
+            "text_offset": offsets,
+            "token_logprobs": [
+                entries and _finite(entries[each]) for each, entries in zip(token_ids, scores, strict=False)
+            ],
+            "top_logprobs": [_by_text(entries) if entries else None for entries in scores],
+        }
+        return {"text": text, "logprobs": logprobs}
+
+
+def _by_text(entries: dict[int, Logprob]) -> dict[str, float]:
+    """Where two tokens read alike, the likelier stays."""
+    return {entries[each].decoded_token: _finite(entries[each]) for each in reversed(_best(entries, len(entries)))}
+
+
+def _best(entries: dict[int, Logprob], count: int) -> list[int]:
+    return sorted(entries, key=lambda token_id: entries[token_id].rank)[:count]
+
+
+def _finite(entry: Logprob) -> float:
+    return entry.logprob if entry.logprob > LEAST_LOGPROB else LEAST_LOGPROB
+
+
+def _add_up(total: Json, delta: Json) -> None:
+    for name, value in delta.items():
+        if total.get(name) is None:
+            total[name] = value
+        elif isinstance(value, dict):
+            _add_up(total[name], value)
+        elif value is not None:
+            total[name] += value

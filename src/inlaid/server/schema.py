@@ -1,0 +1,132 @@
+"""The bodies of requests. Messages and media are checked by the intake, which every front end shares."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from inlaid.errors import InvalidRequest, brief
+
+MAX_ANSWERS = 128  # `n` times the number of prompts
+MAX_LOGPROBS = 256
+
+# Fields that can't change an answer. Any other that is unknown is refused, unless it is null.
+IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    model: str | None = None
+    cache_salt: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class JsonSchema(BaseModel):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Sampled(BaseModel):
+    """What goes to `SamplingParams` as it is."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    skip_special_tokens: bool = True
+    structured_outputs: dict[str, Any] | None = None
+
+
+class Generation(Body, Sampled):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    return_spans: bool = False
+
+
+class Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class Conversation(Body):
+    messages: list[Any] | None = None
+    tools: list[Tool] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+class Chat(Generation, Conversation):
+    messages: list[Any]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+
+class Completion(Generation):
+    prompt: str | list[int] | list[str] | list[list[int]] | None = None
+    prompt_embeds: str | list[str] | None = None
+    max_tokens: int = 16
+    logprobs: Count | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+
+class Tokenize(Conversation):
+    prompt: str | None = None
+
+
+Kind = TypeVar("Kind", bound=Body)
+
+
+def parse(kind: type[Kind], body: bytes | Any) -> Kind:
+    """From JSON, or from what it has been decoded to."""
+    fields = decode_json(body) if isinstance(body, bytes) else body
+    if not isinstance(fields, dict):
+        raise InvalidRequest(f"The body must be a JSON object, not {brief(fields)}.")
+    try:
+        return kind.model_validate({name: fields[name] for name in fields.keys() - IGNORED if fields[name] is not None})
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        problem = "This field isn't supported" if first["type"] == "extra_forbidden" else first["msg"]
+    raise InvalidRequest(f"{brief('.'.join(map(str, first['loc'])))}: {problem}.")
+
+
+def decode_json(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidRequest(f"It isn't valid JSON in UTF-8: {error}") from None

@@ -1,0 +1,263 @@
+"""OpenAI's API with no transport: bodies in, replies out. The server and `inlaid batch` both call it."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inlaid.async_llm import AsyncLLM
+from inlaid.config import Access, EngineConfig
+from inlaid.engine_host import EngineHost
+from inlaid.engine_process import EngineProcess
+from inlaid.errors import EngineError, InvalidRequest, Naming, brief
+from inlaid.grammar import THINKING_TAGS
+from inlaid.inputs.payloads import read_tensor
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.readers import Reader
+from inlaid.outputs import RequestOutput
+from inlaid.prompt import Prompt
+from inlaid.sampling_params import SamplingParams
+from inlaid.server import schema
+from inlaid.server.markup import MarkupParser, call_grammar
+from inlaid.server.metrics import Metrics
+from inlaid.server.replies import ChatReply, CompletionReply, Json, Reply
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+class UnknownModel(InvalidRequest):
+    pass
+
+
+class Job(NamedTuple):
+    body: schema.Generation
+    builders: list[Callable[[], Prompt]]  # emptied when it starts, since they hold the request's media
+    params: SamplingParams
+    reply: Reply
+
+
+class Service(AsyncLLM):
+    def __init__(self, model: str, name: str, access: Access, options: Mapping[str, Any]) -> None:
+        self.name, self._access = name, access
+        super().__init__(model, **options)
+        self.metrics = Metrics(name, lambda: self._host.stats)
+        self.max_model_len = self._capacity.max_model_len
+        self._may_think = THINKING_TAGS[0] in self._vocabulary.added_spellings
+
+    def _start_engine(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineHost:
+        return EngineProcess(checkpoint.name, config)
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._host.stop_reason
+
+    async def plan(self, route: str, body: Any) -> Job:
+        return await self._off_loop(partial(self._plan_chat if route == CHAT else self._plan_completion, body))
+
+    async def tokenize(self, body: Any) -> Json:
+        return await self._off_loop(partial(self._tokenize, body))
+
+    async def whole(self, job: Job, arrival: float) -> Json:
+        async with aclosing(self._choices(job, arrival)) as stream:
+            return job.reply.whole([choice async for choices in stream for choice in choices])
+
+    async def chunks(self, job: Job, arrival: float) -> AsyncGenerator[list[Json], None]:
+        """Each chunk has one choice, as OpenAI's do."""
+        options = job.body.stream_options
+        async with aclosing(self._choices(job, arrival)) as stream:
+            async for choices in stream:
+                yield [job.reply.chunk([choice], with_usage=bool(options.continuous_usage_stats)) for choice in choices]
+        if options.include_usage:
+            yield [job.reply.chunk([], with_usage=True)]
+
+    async def _off_loop(self, work: Callable[[], Any]) -> Any:
+        """The error is raised anew here, so that no frame which holds a body is part of a cycle."""
+
+        def attempt() -> tuple[Any, type[InvalidRequest] | None]:
+            try:
+                return work(), None
+            except InvalidRequest as error:
+                return str(error), type(error)
+
+        self._host.check_running()
+        result, failure = await asyncio.wrap_future(self._workers.submit(attempt))
+        if failure:
+            raise failure(result)
+        return result
+
+    async def _choices(self, job: Job, arrival: float) -> AsyncGenerator[list[Json], None]:
+        names = [job.reply.id + f"-{index}" * bool(index) for index in range(len(job.builders))]
+        streams = [self._open(job.builders.pop(0), job.params, name, deltas=True) for name in names]
+        last_times: dict[int, float] = {}
+        async with aclosing(_merged(streams)) as outputs:
+            async for index, output in outputs:
+                if counts := [len(answer.token_ids) for answer in output.outputs if answer.token_ids]:
+                    now = time.perf_counter()
+                    self.metrics.generation_tokens.inc(sum(counts))
+                    if index in last_times:
+                        self.metrics.between_tokens.observe((now - last_times[index]) / max(counts))
+                    else:
+                        self.metrics.first_token.observe(now - arrival)
+                        self.metrics.prompt_tokens.inc(len(output.prompt_token_ids))
+                    last_times[index] = now
+                if choices := job.reply.choices(index, output):
+                    yield choices
+        self.metrics.whole_request.observe(time.perf_counter() - arrival)
+
+    def _parse(self, kind: type[schema.Kind], raw: Any) -> schema.Kind:
+        body = schema.parse(kind, raw)
+        if body.model not in (None, "", self.name):
+            raise UnknownModel(f"The model {brief(body.model)} isn't served here. This server has {self.name!r}.")
+        return body
+
+    def _plan_chat(self, raw: Any) -> Job:
+        body = self._parse(schema.Chat, raw)
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.")
+        functions, choice, forced = [tool.function for tool in body.tools or ()], body.tool_choice, None
+        if choice not in ("none", "auto"):
+            if not (
+                functions := [each for each in functions if choice == "required" or each.name == choice.function.name]
+            ):
+                raise InvalidRequest("tool_choice asks for a function that isn't among the tools.")
+            forced = {"grammar": call_grammar(functions)}
+        own = {"logprobs": body.top_logprobs if body.logprobs else None}
+        own |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
+        max_calls = 0 if not functions or choice == "none" else math.inf if body.parallel_tool_calls else 1
+        reply = ChatReply(self.name, body.top_logprobs, self._vocabulary.bytes_of, partial(self._parser, max_calls))
+        builders = [partial(_noting_spans, self._conversation(body), reply, body.return_spans)]
+        return Job(body.model_copy(update={"messages": []}), [*builders], _params(body, forced, **own), reply)
+
+    def _parser(self, max_calls: float, output: RequestOutput) -> MarkupParser:
+        is_thinking = self._factory.grammars.is_thinking(np.array(output.prompt_token_ids[-8:]))
+        return MarkupParser(may_think=self._may_think, is_thinking=is_thinking, max_calls=max_calls)
+
+    def _conversation(self, body: schema.Conversation) -> Callable[[], Prompt]:
+        flags = body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        return partial(
+            self._intake.from_chat,
+            body.messages,
+            mm_processor_kwargs=body.mm_processor_kwargs,
+            chat_template_kwargs=(body.chat_template_kwargs or {}) | flags,
+            tools=[tool.model_dump(exclude_unset=True) for tool in body.tools or ()],
+            cache_salt=body.cache_salt,
+        )
+
+    def _plan_completion(self, raw: Any) -> Job:
+        body = self._parse(schema.Completion, raw)
+        if bool(body.prompt) == bool(body.prompt_embeds):
+            raise InvalidRequest("A completion needs exactly one of prompt and prompt_embeds, and not an empty one.")
+        given: Any = body.prompt or body.prompt_embeds
+        given = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        if len(given) * body.n > schema.MAX_ANSWERS:
+            raise InvalidRequest(
+                f"{len(given)} prompts with n of {body.n} pass the limit of {schema.MAX_ANSWERS} answers."
+            )
+        if body.prompt_embeds:
+            with Naming("prompt_embeds"):
+                prompts = [
+                    {"prompt_embeds": read_tensor(each, allow_torch=self._access.torch_tensors)} for each in given
+                ]
+        else:
+            prompts = [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in given]
+        echoes = [self._text_of(prompt) for prompt in prompts] if body.echo else None
+        reply = CompletionReply(self.name, self._spell, echoes)
+        shared = {"cache_salt": body.cache_salt, "mm_processor_kwargs": body.mm_processor_kwargs}
+        builders = [
+            partial(
+                _noting_spans,
+                partial(self._intake.from_prompt, prompt | shared),
+                reply,
+                body.return_spans and not index,
+            )
+            for index, prompt in enumerate(prompts)
+        ]
+        params = _params(body, None, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
+        return Job(body.model_copy(update={"prompt": None, "prompt_embeds": None}), [*builders], params, reply)
+
+    def _text_of(self, prompt: Mapping[str, Any]) -> str:
+        if "prompt_embeds" in prompt:
+            raise InvalidRequest("echo needs a prompt of text or ids.")
+        return prompt.get("prompt") or self._vocabulary.decode(self._intake.from_prompt(prompt).token_ids.tolist())
+
+    def _tokenize(self, raw: Any) -> Json:
+        body = self._parse(schema.Tokenize, raw)
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequest("/tokenize needs exactly one of prompt and messages.")
+        prompt = self._conversation(body)() if body.prompt is None else self._intake.from_prompt(body.prompt)
+        token_ids = prompt.token_ids.tolist()
+        return {"count": len(prompt), "max_model_len": self.max_model_len, "tokens": token_ids, "spans": _spans(prompt)}
+
+
+def error_reply(error: Exception, is_running: bool = True) -> tuple[int, Json]:
+    """The status and the body."""
+    if isinstance(error, InvalidRequest):
+        return (
+            problem(404, str(error), "model_not_found") if isinstance(error, UnknownModel) else problem(400, str(error))
+        )
+    return problem(500 if is_running else 503, str(error) if isinstance(error, EngineError) else "The server failed.")
+
+
+def problem(status: int, message: str, code: str | None = None) -> tuple[int, Json]:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {
+        "error": {"message": message.encode(errors="replace").decode(), "type": kind, "param": None, "code": code}
+    }
+
+
+def _params(body: schema.Generation, forced: Json | None, **own: Any) -> SamplingParams:
+    structures = [body.structured_outputs, forced]
+    if (shape := body.response_format) and shape.type == "json_schema":
+        if shape.json_schema is None:
+            raise InvalidRequest("A response_format of the type json_schema needs its json_schema.")
+        structures.append({"json": shape.json_schema.schema_})
+    elif shape and shape.type == "json_object":
+        structures.append({"json_object": True})
+    if len(structures := [each for each in structures if each is not None]) > 1:
+        raise InvalidRequest("Only one of response_format, structured_outputs and a forced tool_choice can hold.")
+    fields: Json = {name: getattr(body, name) for name in schema.Sampled.model_fields}
+    fields["structured_outputs"] = structures[0] if structures else None
+    return SamplingParams(**fields | own)
+
+
+def _spans(prompt: Prompt) -> list[Json]:
+    return [{"start": span.start, "length": span.length, "modality": span.media.label} for span in prompt.spans]
+
+
+def _noting_spans(build: Callable[[], Prompt], reply: Reply, is_wanted: bool) -> Prompt:
+    prompt = build()
+    if is_wanted:
+        reply.extras["spans"] = _spans(prompt)
+    return prompt
+
+
+async def _merged(
+    streams: Sequence[AsyncGenerator[RequestOutput, None]],
+) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+    """Each output with its stream's index. Nothing is yielded until every stream has proved valid."""
+    if len(streams) == 1:
+        async with aclosing(streams[0]) as stream:
+            async for output in stream:
+                yield 0, output
+        return
+    pending = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+    try:
+        await asyncio.gather(*pending)
+        while pending:
+            for task in (await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED))[0]:
+                index, output = pending.pop(task), task.result()
+                if not output.finished:
+                    pending[asyncio.ensure_future(anext(streams[index]))] = index
+                yield index, output
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()

@@ -1,0 +1,78 @@
+"""Messages between processes: MessagePack, with arrays beside it so that they are never copied. Nothing is pickled."""
+
+import socket
+import struct
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inlaid.prompt import Media, Modality, Prompt, Span
+from inlaid.request import Request
+from inlaid.sampling_params import Sampling
+
+_LENGTH = struct.Struct("<Q")
+_ARRAY = 1  # the code of a MessagePack extension
+
+
+def send(link: socket.socket, message: Any) -> None:
+    arrays: list[np.ndarray] = []
+
+    def set_aside(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value.item()
+        arrays.append(np.ascontiguousarray(value))
+        return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode((value.dtype.str, value.shape)))
+
+    head = msgspec.msgpack.encode(message, enc_hook=set_aside)
+    link.sendall(_LENGTH.pack(len(head)) + head)
+    for array in arrays:
+        link.sendall(array.reshape(-1).view(np.uint8).data)
+
+
+def receive(link: socket.socket) -> Any:
+    """Raises `EOFError` once the other end has gone."""
+
+    def fill(array: np.ndarray) -> np.ndarray:
+        room = array.reshape(-1).view(np.uint8).data
+        while room:
+            if not (count := link.recv_into(room, 0, socket.MSG_WAITALL)):
+                raise EOFError
+            room = room[count:]
+        return array
+
+    def next_array(_: int, description: memoryview) -> np.ndarray:
+        dtype, shape = msgspec.msgpack.decode(description)
+        return fill(np.empty(shape, dtype))
+
+    [length] = _LENGTH.unpack(fill(np.empty(_LENGTH.size, np.uint8)).data)
+    return msgspec.msgpack.decode(fill(np.empty(length, np.uint8)).data, ext_hook=next_array)
+
+
+def pack_requests(requests: Sequence[Request]) -> Any:
+    """The `n` answers to one prompt."""
+    prompt = requests[0].prompt
+    items = {media: index for index, media in enumerate(dict.fromkeys(span.media for span in prompt.spans))}
+    return (
+        [
+            (each.modality, each.key, each.data, each.grid, each.num_rows, each.num_patches, each.encoder)
+            for each in items
+        ],
+        [(span.start, span.length, items[span.media], span.first_row) for span in prompt.spans],
+        (prompt.root_key, prompt.token_ids, prompt.positions, prompt.position_delta, prompt.num_cacheable),
+        requests[0].page_keys,
+        [(request.id, request.name, asdict(request.sampling)) for request in requests],
+    )
+
+
+def unpack_requests(packed: Any) -> list[Request]:
+    items, places, (root_key, token_ids, *rest), page_keys, answers = packed
+    media = [Media(Modality(kind), key, data, tuple(grid), *sizes) for kind, key, data, grid, *sizes in items]
+    spans = tuple(Span(start, length, media[index], first_row) for start, length, index, first_row in places)
+    prompt = Prompt(root_key, token_ids, spans, *rest)
+    return [
+        Request(request_id, name, prompt, msgspec.convert(sampling, Sampling), page_keys.copy())
+        for request_id, name, sampling in answers
+    ]

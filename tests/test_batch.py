@@ -1,0 +1,105 @@
+"""`inlaid batch`, as a process."""
+
+import json
+import subprocess
+
+import pytest
+from harness import small_llm
+from serving import CHAT, ENVIRONMENT, SMALL_FLAGS, command, media, user, wait_until
+from tiny import picture
+
+from inlaid import SamplingParams
+from inlaid.server.batch_files import Results, read_lines
+
+
+def line(custom_id, *parts, **fields):
+    body = {"model": "gpt-4o", "messages": [user(*parts)], "max_tokens": 5, "seed": 1} | fields
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}, ensure_ascii=False)
+
+
+def start(family, folder):
+    arguments = command("batch", folder / "in.jsonl", folder / "out.jsonl", "--model", family.folder, *SMALL_FLAGS)
+    return subprocess.Popen(arguments, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
+
+
+def run(family, folder):
+    process = start(family, folder)
+    notes = process.communicate()[1]
+    assert process.returncode == 0, notes
+    return [json.loads(each) for each in (folder / "out.jsonl").read_bytes().splitlines()], notes
+
+
+def test_bad_lines_get_errors_and_the_rest_equal_the_python_api(qwen_vl, tmp_path):
+    picture(0).save(tmp_path / "photo.png")
+    parts = media(str(tmp_path / "photo.png")), "Qu'est-ce\u2028que ç'est?"
+    completion = json.dumps({"custom_id": "text", "url": "/v1/completions", "body": {"prompt": "Hi"}})
+    lines = [
+        line("good", *parts),
+        "",
+        "{oops",
+        line("broken", media(b"junk")),
+        line("good", "Again"),
+        "[]",
+        " ",
+        completion,
+    ]
+    (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig") + b'\r\n{"custom_id": "\xe9"}')
+    results, notes = run(qwen_vl, tmp_path)
+    errors = sorted((each["error"]["message"], each["custom_id"]) for each in results if each["error"])
+    causes = [
+        "Line 3: It isn't valid JSON",
+        "Line 4: Image at",
+        "Line 5: The custom_id 'good' is that of line 1",
+        "Line 6: It must be",
+        "Line 9: It isn't valid JSON in UTF-8",
+    ]
+    assert [message[: len(cause)] for (message, _), cause in zip(errors, causes, strict=True)] == causes
+    assert errors[1][1] == "broken" and "7 results, of which 5 are errors" in notes and "'gpt-4o' run on" in notes
+    replies = {each["custom_id"]: each["response"] for each in results if not each["error"]}
+    with small_llm(qwen_vl) as llm:
+        [expected] = llm.chat([user(*parts)], SamplingParams(max_tokens=5, seed=1))
+    assert replies["good"]["body"]["choices"][0]["message"]["content"] == expected.outputs[0].text
+    assert replies["text"]["status_code"] == 200
+
+    (tmp_path / "in.jsonl").write_text(
+        "\n".join([line("broken", "Mended"), completion, line("good", *parts)]), "utf-16"
+    )
+    later, _ = run(qwen_vl, tmp_path)
+    assert (
+        later[:2] == [each for each in results if not each["error"]]
+        and later[2]["custom_id"] == "broken"
+        and len(later) == 3
+    )
+
+
+def test_after_kills_no_line_is_lost_or_repeated(llama, tmp_path):
+    output, names = tmp_path / "out.jsonl", [f"line {index}" for index in range(300)]
+    (tmp_path / "in.jsonl").write_text("\n".join(line(name, name, max_tokens=30, ignore_eos=True) for name in names))
+    for count in (10, 60):
+        process = start(llama, tmp_path)
+        wait_until(lambda count=count: output.exists() and output.read_bytes().count(b"\n") >= count)
+        process.kill()
+        process.communicate()
+        output.write_bytes(kept := output.read_bytes()[:-25])
+    assert kept.count(b"\n") < 299
+    results, _ = run(llama, tmp_path)
+    assert sorted(each["custom_id"] for each in results) == sorted(names) and not any(each["error"] for each in results)
+    assert output.read_bytes().startswith(kept.rpartition(b"\n")[0])
+
+
+def test_format_1_resumes_and_another_file_is_left_alone(tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text('{"custom_id": "a"}\n')
+    ids = {each.id for each in read_lines(source)}
+    stored = '{"id":"batch_req_1_01d8a47dbe27187c8b07546c0cf50b38_1","custom_id":"a","response":{},"error":null}\n'
+    target.write_text(stored)
+    results = Results(target, ids)
+    assert results.done == ids
+    with pytest.raises(ValueError, match="Another run is writing"):
+        Results(target, ids)
+    results.close()
+    for content in ("My notes", '{"id": "theirs", "error": null}\n', stored.replace('_1"', '_2"')):
+        target.write_text(content)
+        with pytest.raises(ValueError, match="isn't a result for this input"):
+            Results(target, ids)
+        assert target.read_text() == content
