@@ -20,7 +20,7 @@ LONG = {"messages": [user("Go")], "max_tokens": 1000, "ignore_eos": True, "n": 2
 LIMITS = ["--max-body-mb", 1, "--max-open-requests", 3, "--limit-mm-per-prompt", '{"image": 2}']
 LIMITS += ["--max-image-pixels", 10**6, "--max-video-seconds", 3, "--mm-processor-cache-gb", 0]
 
-# A stage waits for as long as a file with its name exists. With the collector off, the live items are counted on a signal.
+# A file with a stage's name holds its next call. The collector is off, and a signal counts the live items.
 WATCH = """
 import gc, pathlib, signal, time
 from inlaid.inputs import chat, items, tokenizer
@@ -41,11 +41,12 @@ def hold(owner, name):
         return work(*arguments, **options)
     setattr(owner, name, held)
 
-for owner, name in [(schema, "decode_json"), (chat.ChatTemplate, "render"), (items, "read_source"), (items, "decode_image"),
-                    (tokenizer.PromptTokenizer, "encode"), (grammar.Grammars, "guides")]:
+for owner, name in [(schema, "decode_json"), (chat.ChatTemplate, "render"), (items, "read_source"),
+                    (items, "decode_image"), (tokenizer.PromptTokenizer, "encode"), (grammar.Grammars, "guides")]:
     hold(owner, name)
 def count(*_):
-    (folder / "counting").write_text(str(sum(type(each) in (prompt.Media, schema.Chat) for each in gc.get_objects())))
+    kinds = [type(each) for each in gc.get_objects()]
+    (folder / "counting").write_text(str(kinds.count(prompt.Media) + kinds.count(schema.Chat)))
     (folder / "counting").rename(folder / "count")
 signal.signal(signal.SIGUSR1, count)
 gc.disable()

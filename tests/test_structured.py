@@ -4,14 +4,17 @@ import json
 import math
 import random
 import re
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
 from harness import LIKE_REFERENCE, Rig, assert_same, error_against_reference, every_logprob, plain_rig
 from tiny import picture
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from inlaid import InvalidRequest, SamplingParams
+from inlaid.grammar import Grammars, grammar_of
 from inlaid.server.markup import MarkupParser
 
 SCHEMA = {
@@ -61,6 +64,20 @@ def test_guided_and_plain_requests_share_steps_and_survive_preemption(qwen_vl, o
 def test_other_kinds_of_grammar(llama, structure, pattern):
     params = SamplingParams(seed=0, min_tokens=2, max_tokens=200, structured_outputs=structure)
     assert re.fullmatch(pattern, plain_rig(llama).run("Go", params).outputs[0].text)
+
+
+def test_a_grammar_may_spell_a_tag_that_was_added_after_the_vocabulary():
+    tokenizer = Tokenizer(
+        models.BPE({each: index for index, each in enumerate(pre_tokenizers.ByteLevel.alphabet())}, [])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_tokens(["<tool_call>", AddedToken("<end>", special=True)])
+    grammars, said = Grammars(SimpleNamespace(backend_tokenizer=tokenizer), 260, [257]), []
+    [guide] = grammars.guides(grammar_of({"regex": "<tool_call>a*"}), np.zeros(1), 1)
+    while not guide.is_complete:
+        said.append(np.flatnonzero(np.unpackbits(grammars.masks([guide]).view(np.uint8), bitorder="little"))[-1].item())
+        guide.accept(said[-1])
+    assert not guide.error and tokenizer.decode(said, skip_special_tokens=False) == "<tool_call><end>"
 
 
 def test_greedy_takes_the_best_token_that_is_allowed(llama):

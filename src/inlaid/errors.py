@@ -2,8 +2,10 @@
 
 import numbers
 import reprlib
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class InvalidRequest(ValueError):
@@ -26,6 +28,18 @@ class Naming:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, InvalidRequest):
             error.args = (f"{self._name}: {str(error).rstrip('.')}.",)
+
+
+def without_frames(work: Callable[[], Result]) -> Result:
+    """Run some intake. Its refusal is raised anew, since the first one's frames hold the request's media."""
+    try:
+        return work()
+    except InvalidRequest as error:
+        kind, reason = type(error), str(error)
+    except RecursionError:
+        kind, reason = InvalidRequest, "The request is nested too deeply."
+    del work
+    raise kind(reason)
 
 
 def brief(value: object) -> str:

@@ -16,7 +16,7 @@ from inlaid.detokenizer import Vocabulary
 from inlaid.engine import Engine
 from inlaid.engine_host import EngineHost
 from inlaid.engine_thread import EngineThread
-from inlaid.errors import InvalidRequest
+from inlaid.errors import InvalidRequest, without_frames
 from inlaid.gc_pause import gc_paused
 from inlaid.inputs.intake import Intake
 from inlaid.inputs.requests import RequestFactory
@@ -78,15 +78,9 @@ class Frontend:
             self._num_requests += params.n
             spare_seed = self._seeds.getrandbits(64)
         factory, name = self._factory, str(request_ids[0]) if name is None else name
-
-        def prepare() -> list[Request]:
-            try:
-                return factory.make(build_prompt(), params, request_ids, name, spare_seed)
-            except InvalidRequest as error:
-                reason = str(error)
-            raise InvalidRequest(reason)  # a new one, since the first one's frames hold the decoded media
-
-        return self._workers.submit(prepare)
+        return self._workers.submit(
+            without_frames, lambda: factory.make(build_prompt(), params, request_ids, name, spare_seed)
+        )
 
     def _collector(self, requests: Sequence[Request]) -> Collector:
         return Collector(requests, self._spell)

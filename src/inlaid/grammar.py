@@ -1,6 +1,7 @@
 """Structured output, through llguidance: which tokens a request may say next."""
 
 import json
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -94,7 +95,9 @@ class Grammars:
 
         size = max(self._vocab_size, self._tokenizer.get_vocab_size())
         try:
-            return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=self._eos_ids or None)
+            return LLTokenizer(
+                _with_plain_tags(self._tokenizer.to_str()), n_vocab=size, eos_token=self._eos_ids or None
+            )
         except ValueError as error:
             raise InvalidRequest(f"This model's tokenizer doesn't allow structured output: {error}") from error
 
@@ -103,3 +106,14 @@ class Grammars:
         from llguidance import LLExecutor
 
         return LLExecutor()
+
+
+def _with_plain_tags(tokenizer: str) -> str:
+    """llguidance takes an added token such as <tool_call> for special, and then refuses a grammar that spells it."""
+    description = json.loads(tokenizer)
+    added, vocabulary = description["added_tokens"], description["model"]["vocab"]
+    tags = [token for token in added if not token["special"] and re.fullmatch("<[!-~]+>", token["content"])]
+    if not tags or not isinstance(vocabulary, dict):
+        return tokenizer
+    vocabulary |= {token["content"]: token["id"] for token in added}  # so that every id stays as it is
+    return json.dumps(description | {"added_tokens": [token for token in added if token not in tags]})

@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import random
-import statistics
 import string
 import subprocess
 import sys
@@ -55,7 +54,7 @@ class ServeReport:
     def as_table(self) -> str:
         rows = [["Workload", "Requests/s", *LATENCIES.values()]]
         for name, timings in self.workloads.items():
-            rates = f"{rounded(statistics.median(timings.rates))} ({rounded(min(timings.rates))} to {rounded(max(timings.rates))})"
+            rates = "{} ({} to {})".format(*map(rounded, np.percentile(timings.rates, (50, 0, 100))))
             spreads = (np.percentile(getattr(timings, each) or [np.nan], (50, 90, 99)) * 1000 for each in LATENCIES)
             rows.append([name, rates, *(" / ".join(map(rounded, spread)) for spread in spreads)])
         return f"Over HTTP. Latencies are in ms, at the 50th / 90th / 99th percentile.\n\n{markdown_table(rows)}"
@@ -72,11 +71,11 @@ def run(
             options = {**options, "load_format": "dummy"}
         context = multiprocessing.get_context("spawn")
         with _server(model or folder, options) as port, ProcessPoolExecutor(1, context) as prober:
-            prober.submit(int).result()
+            prober.submit(_probe_health, port, flag := Path(folder, "running")).result()  # it has started
             asyncio.run(_load(port, [requests.mixed() for _ in range(min(8, num_requests))], None, Timings()))
             for name, timings in report.workloads.items():
                 for _ in range(num_runs):
-                    bodies, flag = [getattr(requests, name)() for _ in range(num_requests)], Path(folder, "running")
+                    bodies = [getattr(requests, name)() for _ in range(num_requests)]
                     flag.touch()
                     probes = prober.submit(_probe_health, port, flag)  # from a process that this load doesn't slow
                     try:

@@ -32,11 +32,12 @@ class Reply(ABC):
 
     def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
         self._prompts[prompt_index] = len(output.prompt_token_ids), output.num_cached_tokens
-        choices = []
+        choices: list[Json] = []
         for answer in output.outputs:
             index = prompt_index * len(output.outputs) + answer.index
             if (answer.token_ids or answer.finish_reason) and index not in self._ended:
                 self._num_generated += len(answer.token_ids)
+                choices += () if index in self._begun else self._opening(index, output)
                 choices.append(
                     {"index": index, "finish_reason": answer.finish_reason} | self._choice(index, output, answer)
                 )
@@ -59,6 +60,9 @@ class Reply(ABC):
 
     @abstractmethod
     def _choice(self, index: int, output: RequestOutput, answer: CompletionOutput) -> Json: ...
+
+    def _opening(self, index: int, output: RequestOutput) -> list[Json]:
+        return []
 
     def _finished(self, choice: Json) -> Json:
         return choice
@@ -84,13 +88,17 @@ class ChatReply(Reply):
         self._num_top, self._bytes_of, self._new_parser = num_top, bytes_of, new_parser
         self._parsers: dict[int, MarkupParser] = {}
 
+    def _opening(self, index: int, output: RequestOutput) -> list[Json]:
+        """A chunk with only the role: OpenAI's client would count a first chunk's log-probabilities twice."""
+        self._parsers[index] = self._new_parser(output)
+        return [
+            {"index": index, "finish_reason": None, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
+        ]
+
     def _choice(self, index: int, output: RequestOutput, answer: CompletionOutput) -> Json:
-        opening = {}
-        if index not in self._begun:
-            opening, self._parsers[index] = {"role": "assistant", "content": ""}, self._new_parser(output)
         parser = self._parsers[index]
         choice: Json = {
-            "delta": opening | parser.add(answer.text, is_last=bool(answer.finish_reason)),
+            "delta": parser.add(answer.text, is_last=bool(answer.finish_reason)),
             "logprobs": None,
         }
         if answer.logprobs is not None:

@@ -60,7 +60,10 @@ def run_server(
             f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}",
             flush=True,
         )
-        server.run([listener])
+        try:
+            server.run([listener])
+        finally:
+            gc.unfreeze()
         if server.failure:
             raise EngineError(server.failure)
 

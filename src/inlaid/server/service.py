@@ -14,7 +14,7 @@ from inlaid.async_llm import AsyncLLM
 from inlaid.config import Access, EngineConfig
 from inlaid.engine_host import EngineHost
 from inlaid.engine_process import EngineProcess
-from inlaid.errors import EngineError, InvalidRequest, Naming, brief
+from inlaid.errors import EngineError, InvalidRequest, Naming, brief, without_frames
 from inlaid.grammar import THINKING_TAGS
 from inlaid.inputs.payloads import read_tensor
 from inlaid.models.checkpoint import Checkpoint
@@ -76,19 +76,11 @@ class Service(AsyncLLM):
             yield [job.reply.chunk([], with_usage=True)]
 
     async def _off_loop(self, work: Callable[[], Any]) -> Any:
-        """The error is raised anew here, so that no frame which holds a body is part of a cycle."""
-
-        def attempt() -> tuple[Any, type[InvalidRequest] | None]:
-            try:
-                return work(), None
-            except InvalidRequest as error:
-                return str(error), type(error)
-
         self._host.check_running()
-        result, failure = await asyncio.wrap_future(self._workers.submit(attempt))
-        if failure:
-            raise failure(result)
-        return result
+        try:
+            return await asyncio.wrap_future(self._workers.submit(without_frames, work))
+        finally:
+            del work  # it holds the body, and an error's traceback holds this frame
 
     async def _choices(self, job: Job, arrival: float) -> AsyncGenerator[list[Json], None]:
         names = [job.reply.id + f"-{index}" * bool(index) for index in range(len(job.builders))]

@@ -90,9 +90,9 @@ async function ask(signal) {
   for await (const chunk of chunksOf(await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal }))) {
     const now = { time: performance.now(), tokens: chunk.usage.completion_tokens };
     const [{ delta, finish_reason: reason }] = chunk.choices;
-    if (first) {
+    if (first && now.tokens > first.tokens) {
       byId("speed").textContent = `${((1000 * (now.tokens - first.tokens)) / Math.max(now.time - first.time, 1)).toFixed(1)} tokens/s`;
-    } else {
+    } else if (!first) {
       first = now;
       byId("first-token").textContent = `${Math.round(now.time - sent)} ms`;
       showPrompt(chunk);
