@@ -314,6 +314,34 @@ def test_reasoning_and_tool_calls_are_told_apart(server, stream, opening):
     assert len({call.id for call in message.tool_calls}) == 2
 
 
+def test_with_tools_and_a_schema_the_model_may_give_either(server):
+    fields = {
+        "tools": TOOLS,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}},
+    }
+    starts = [{str(ord(first) - 33): 30} for first in "<7"]  # the tiny vocabulary begins at "!"
+    call, answer = (server.chat("Go", **fields, logit_bias=bias, seed=0).choices[0].message for bias in starts)
+    assert len(call.tool_calls) == 1 and answer.content == "7"
+
+
+def test_what_real_clients_add_is_accepted(server):
+    part = media(picture(0), text=None, cache_control={"type": "ephemeral"})
+    part["image_url"]["detail"] = "original"
+    said = {"structured_outputs": {"choice": ['<tool_call>{"name": "ab"}</tool_call>' * 2]}}
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "modalities": ["text"], "stop": "", "user": "me"}
+    message = server.chat(part, **fields, extra_body=said).choices[0].message
+    assert ([call.function.arguments for call in message.tool_calls], message.content) == (["{}"], None)
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": [media(picture(1))]}
+    _, counted = server.call("/tokenize", {"messages": [user("Go"), message.model_dump(), result]})
+    assert len(counted["spans"]) == 1
+    scored = server.client.completions.create(model="tiny", prompt="abc", echo=True, max_tokens=0, logprobs=0)
+    assert (scored.choices[0].text, len(scored.choices[0].logprobs.token_logprobs), scored.usage.completion_tokens) == (
+        "abc",
+        3,
+        0,
+    )
+
+
 def mutations(body, rng):
     junk = [
         None,
@@ -321,6 +349,7 @@ def mutations(body, rng):
         -1,
         0,
         2**70,
+        10**400,
         1.5,
         1e308,
         "",

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -176,6 +177,25 @@ def test_sigterm_drains(llama, drain_seconds):
         else:
             assert "has been closed" in json.loads(last)["error"]["message"]
         assert server.process.wait(60) == 0 and not server.engine.is_running()
+
+
+def test_stalled_downloads_hold_up_nobody_and_end_with_their_clients_or_the_server(qwen_vl):
+    flags = "--allowed-media-domains", "127.0.0.1", "--drain-seconds", 0
+    with socket.create_server(("127.0.0.1", 0), backlog=200) as silent, Server(qwen_vl.folder, *flags) as server:
+        body = {"messages": [user(media(f"http://127.0.0.1:{silent.getsockname()[1]}/"))]}
+        first = server.send(CHAT, body)
+        silent.settimeout(30)
+        downloads = [silent.accept()[0]]
+        others = [server.send(CHAT, body) for _ in range(150)]
+        downloads += [silent.accept()[0] for _ in others]
+        assert server.chat(media(picture(0)), max_tokens=1).choices
+        for link in others:
+            link.close()
+        for download in downloads[1:]:
+            download.settimeout(30)
+            assert download.makefile("rb").read().startswith(b"GET")  # and then the server hung up
+        server.process.terminate()
+        assert first.getresponse().status == 503 and server.process.wait(30) == 0
 
 
 def test_if_the_engine_dies_everyone_hears_and_the_process_fails(llama):

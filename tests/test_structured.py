@@ -1,7 +1,6 @@
 """Output that follows a grammar, and the parser of reasoning and tool calls."""
 
 import json
-import math
 import random
 import re
 from types import SimpleNamespace
@@ -80,6 +79,34 @@ def test_a_grammar_may_spell_a_tag_that_was_added_after_the_vocabulary():
     assert not guide.error and tokenizer.decode(said, skip_special_tokens=False) == "<tool_call><end>"
 
 
+def chain(length, wrap):
+    links = {f"d{index}": wrap({"$ref": f"#/$defs/d{index + 1}"}) for index in range(length)}
+    return {"json": {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 1}}}}
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        chain(2500, lambda link: {"type": "object", "properties": {"a": link}, "required": ["a"]}),
+        chain(7000, lambda link: link),
+        chain(5000, lambda link: {"allOf": [link]}),
+        chain(5000, lambda link: {"items": link}),
+        {"grammar": "start: A0\n" + "".join(f'A{index}: "a" A{index + 1}\n' for index in range(990)) + 'A990: "b"'},
+        {"grammar": "start: A0\n" + "".join(f'A{index}: "a" A{index + 1}\n' for index in range(12000)) + 'A12000: "b"'},
+        {"grammar": "start: " + "(" * 10**5 + '"a"' + ")" * 10**5},
+        {"regex": "a?" * 8000},
+    ],
+    ids=range(8),
+)
+def test_a_deep_grammar_is_served_or_refused_and_never_overflows_the_stack(llama, structure):
+    try:
+        output = plain_rig(llama).run("Go", SamplingParams(max_tokens=3, structured_outputs=structure))
+    except InvalidRequest as error:
+        assert "structured output" in str(error)
+    else:
+        assert output.finished
+
+
 def test_greedy_takes_the_best_token_that_is_allowed(llama):
     output = plain_rig(llama).run("Go", every_logprob(1, temperature=0, structured_outputs={"regex": "[a-z]"}))
     letters = llama.tokenizer.convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
@@ -108,12 +135,18 @@ SAID = {"name": "say", "arguments": '{"text": "</tool_call>"}'}
         (f"<think>{CALL}</think>Look.\n{CALL}\n{CALL}\n", CALL, "Look.", [SAID] * 2),
         (CALL.removesuffix("</tool_call>"), "", "", [SAID]),
         ('A<tool_call>{"name": 5}</tool_call> B', "", 'A<tool_call>{"name": 5}</tool_call> B', []),
+        (
+            f"<tool_call>bad</tool_call>{CALL.replace('arguments', 'parameters')}",
+            "",
+            "<tool_call>bad</tool_call>",
+            [SAID],
+        ),
         ("<thi", "", "<thi", []),
     ],
 )
 def test_markup_is_the_same_however_it_is_cut(text, reasoning, content, calls):
     for size in range(1, len(text) + 1):
-        parser = MarkupParser(may_think=True, is_thinking=False, max_calls=math.inf)
+        parser = MarkupParser(may_think=True, is_thinking=False, may_call=True)
         deltas = [parser.add(text[at : at + size], is_last=at + size >= len(text)) for at in range(0, len(text), size)]
         assert ["".join(each.get(name, "") for each in deltas) for name in ("reasoning_content", "content")] == [
             reasoning,
@@ -123,4 +156,4 @@ def test_markup_is_the_same_however_it_is_cut(text, reasoning, content, calls):
 
 
 def test_without_tools_a_call_is_only_text():
-    assert MarkupParser(may_think=False, is_thinking=False, max_calls=0).add(CALL, is_last=True) == {"content": CALL}
+    assert MarkupParser(may_think=False, is_thinking=False, may_call=False).add(CALL, is_last=True) == {"content": CALL}

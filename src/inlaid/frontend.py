@@ -5,18 +5,21 @@ import random
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import Context
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
+from inlaid.cancellation import check_wanted, why_cancelled
 from inlaid.collector import Collector
 from inlaid.config import Access, EngineConfig
 from inlaid.detokenizer import Vocabulary
 from inlaid.engine import Engine
 from inlaid.engine_host import EngineHost
 from inlaid.engine_thread import EngineThread
-from inlaid.errors import InvalidRequest, without_frames
+from inlaid.errors import EngineError, InvalidRequest, Result, without_frames
 from inlaid.gc_pause import gc_paused
 from inlaid.inputs.intake import Intake
 from inlaid.inputs.requests import RequestFactory
@@ -27,7 +30,7 @@ from inlaid.prompt import Prompt
 from inlaid.request import Request
 from inlaid.sampling_params import SamplingParams
 
-NUM_INTAKE_THREADS = 128  # started as needed; most of so many would be waiting for downloads
+NUM_INTAKE_THREADS = 4096  # started as needed, so that waiting for a download or a decoder never holds up text
 
 
 class Frontend:
@@ -78,9 +81,12 @@ class Frontend:
             self._num_requests += params.n
             spare_seed = self._seeds.getrandbits(64)
         factory, name = self._factory, str(request_ids[0]) if name is None else name
-        return self._workers.submit(
-            without_frames, lambda: factory.make(build_prompt(), params, request_ids, name, spare_seed)
-        )
+        return self._on_worker(lambda: factory.make(build_prompt(), params, request_ids, name, spare_seed))
+
+    def _on_worker(self, work: Callable[[], Result]) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._workers.submit(Context().run, _settle, future, work, self._host)
+        return future
 
     def _collector(self, requests: Sequence[Request]) -> Collector:
         return Collector(requests, self._spell)
@@ -90,6 +96,24 @@ def checked_copy(params: SamplingParams | None) -> SamplingParams:
     if params is not None and not isinstance(params, SamplingParams):
         raise InvalidRequest(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
     return SamplingParams() if params is None else replace(params)
+
+
+def _settle(future: Future[Any], work: Callable[[], Any], host: EngineHost) -> None:
+    """The future is never marked as running, so that cancelling it works at any time, and stops the work."""
+    why_cancelled.set(partial(_why_cancelled, future, host))
+    with suppress(InvalidStateError):
+        try:
+            check_wanted()
+            future.set_result(without_frames(work))
+        except Exception as error:
+            # A traceback would lead back to the future, and so keep the request alive in a cycle.
+            future.set_exception(
+                error.with_traceback(None) if isinstance(error, InvalidRequest | EngineError) else error
+            )
+
+
+def _why_cancelled(future: Future[Any], host: EngineHost) -> str | None:
+    return "The request was cancelled." if future.cancelled() else host.stop_reason
 
 
 def _shut_down(host: EngineHost, workers: ThreadPoolExecutor) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,9 @@ from inlaid.errors import InvalidRequest, brief
 
 # Free whitespace lets a model fill its whole answer with blanks.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+# llguidance recurses along a chain of references, and overflowing its stack would end the process.
+MAX_CHARACTERS, MAX_RULES, STACK_BYTES = 2**18, 1000, 2**30
+_stack_size_lock = threading.Lock()
 THINKING_TAGS = "<think>", "</think>"
 
 
@@ -73,8 +76,18 @@ class Grammars:
 
         with self._lock:
             vocabulary = self._vocabulary
-        matcher = LLMatcher(vocabulary, grammar, log_level=0)
-        matcher.compute_bitmask()
+        if len(grammar) > MAX_CHARACTERS or grammar.count("\n") > MAX_RULES:
+            raise InvalidRequest(
+                f"The structured output is larger than {MAX_CHARACTERS} characters or {MAX_RULES} lines."
+            )
+        matchers = []
+
+        def build() -> None:
+            matchers.append(LLMatcher(vocabulary, grammar, log_level=0))
+            matchers[0].compute_bitmask()
+
+        _run_on_a_deep_stack(build)
+        [matcher] = matchers
         if matcher.is_error():
             raise InvalidRequest(f"The structured output can't be enforced: {brief(matcher.get_error())}")
         starts_after = self._closing if self.is_thinking(prompt_ids) else None
@@ -106,6 +119,17 @@ class Grammars:
         from llguidance import LLExecutor
 
         return LLExecutor()
+
+
+def _run_on_a_deep_stack(work: Callable[[], None]) -> None:
+    thread = threading.Thread(target=work, daemon=True)
+    with _stack_size_lock:
+        usual = threading.stack_size(STACK_BYTES)  # only address space, until it is used
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+    thread.join()
 
 
 def _with_plain_tags(tokenizer: str) -> str:

@@ -96,7 +96,8 @@ class ChatTemplate:
             return part
         if isinstance(part, Image | Video | Embeds):
             return self._forms.item(part, name)
-        fields = dict(check_mapping(name, part))
+        given = check_mapping(name, part)
+        fields = {key: value for key, value in given.items() if value is not None and key != "cache_control"}
         kind = fields.pop("type", None)
         if kind == "text":
             if not isinstance(fields.get("text"), str):
@@ -117,7 +118,7 @@ class ChatTemplate:
             value = self._decoded(value, name)
         if modality in PART_CLASSES and not is_encoded and not isinstance(value, Image | Video):
             if isinstance(value, Mapping):
-                fields |= value
+                fields |= {key: each for key, each in value.items() if each is not None}
                 value = fields.pop("url", None)
             value = PART_CLASSES[modality](value, detail=fields.pop("detail", None) or "auto")
         options = check_mapping(name, fields, () if is_encoded else reader.option_names)

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
+from inlaid.cancellation import check_wanted
 from inlaid.errors import InvalidRequest
 from inlaid.inputs.images import check_pixels, decode_image, has_open_scale
 
@@ -197,6 +198,7 @@ class VideoFile:
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
     kind, end = container.format.name, 0.0
     for packet in container.demux():
+        check_wanted()
         end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
         if packet.size and packet.stream.index == stream.index:
             if packet.is_corrupt and kind != "mpegts":  # where it marks a join, or a glitch in a broadcast

@@ -5,11 +5,14 @@ import http.client
 import ipaddress
 import socket
 import threading
+import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
+
+from inlaid.cancellation import check_wanted, why_cancelled
 
 MAX_SECONDS = 60
 MAX_REDIRECTS = 5
@@ -31,20 +34,16 @@ def is_public(text: str) -> bool:
 def fetch(url: str, allowed_hosts: Collection[str] | None) -> Iterator[bytes]:
     """With `allowed_hosts` empty, any public address; with some, only those hosts; with None, anything."""
     links: list[socket.socket] = []
-    timed_out = threading.Event()
+    ended, is_cancelled, deadline = threading.Event(), why_cancelled.get(), time.monotonic() + MAX_SECONDS
 
-    def connect(place: tuple[str, int], *_: Any) -> socket.socket:
-        link = _connect(*place, allowed_hosts)
-        links.append(link.dup())  # TLS takes the first one over
-        return link
-
-    def give_up() -> None:
+    def watch() -> None:
         """A socket's own timeout starts again with every byte."""
-        timed_out.set()
-        for link in links:
-            with contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+        while not ended.wait(0.1):
+            for link in links if time.monotonic() > deadline or is_cancelled() else ():
+                with contextlib.suppress(OSError):
+                    link.shutdown(socket.SHUT_RDWR)
 
+    connect = partial(_connect, allowed_hosts, links)
     opener = urllib.request.OpenerDirector()
     opener.addheaders = [("User-Agent", "inlaid")]
     # A proxy would hide the address that is connected to.
@@ -56,32 +55,37 @@ def fetch(url: str, allowed_hosts: Collection[str] | None) -> Iterator[bytes]:
     )
     for handler in (*proxies, _Handler(connect), _Redirects(), *errors):
         opener.add_handler(handler)
-    timer = threading.Timer(MAX_SECONDS, give_up)
-    timer.daemon = True
-    timer.start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         with opener.open(urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;="), timeout=MAX_SECONDS) as response:
             yield from iter(partial(response.read1, 2**20), b"")
             if response.length:
                 raise ConnectionError("the download ended early")
     finally:
-        timer.cancel()
+        ended.set()
+        watcher.join()
         for link in links:
             link.close()
-        if timed_out.is_set():
+        check_wanted()
+        if time.monotonic() > deadline:
             raise TimeoutError(f"it took more than {MAX_SECONDS} seconds")
 
 
-def _connect(host: str, port: int, allowed_hosts: Collection[str] | None) -> socket.socket:
+def _connect(
+    allowed_hosts: Collection[str] | None, links: list[socket.socket], place: tuple[str, int], *_: Any
+) -> socket.socket:
     """The name is resolved once, so the address that was checked is the one connected to."""
+    host, port = place
     if allowed_hosts and host.lower().rstrip(".") not in allowed_hosts:
         raise PermissionError("its host is not among the server's --allowed-media-domains")
     places = [(family, address) for family, _, _, _, address in resolve(host, port, type=socket.SOCK_STREAM)]
-    if allowed_hosts is not None and not allowed_hosts and not all(is_public(str(place[0])) for _, place in places):
+    if allowed_hosts is not None and not allowed_hosts and not all(is_public(str(each[0])) for _, each in places):
         raise PermissionError("its host is not a public address, and not among the server's --allowed-media-domains")
     failure = OSError("its host has no address")
     for family, address in places[:4]:
         link = socket.socket(family)
+        links.append(link.dup())  # TLS takes the first one over
         try:
             link.settimeout(MAX_SECONDS / 4)
             link.connect(address)

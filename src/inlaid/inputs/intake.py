@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from inlaid.cancellation import check_wanted
 from inlaid.config import MAX_ITEMS, Access, Capacity, EngineConfig
 from inlaid.errors import InvalidRequest, Naming, check_mapping
 from inlaid.inputs.chat import ChatTemplate
@@ -92,6 +93,7 @@ class Intake:
             opened = []
             for item in items:
                 layers = [*self._default_options.get(item.reader, ()), *options.get(item.reader, ()), item.options]
+                check_wanted()
                 with Naming(item.name):
                     opened.append(self._loader.open(self._named.resolve(item, root_key), layers, root_key, files))
                 num_tokens += opened[-1].num_rows
@@ -100,6 +102,7 @@ class Intake:
             for part in parts:
                 if isinstance(part, Item):
                     with Naming(part.name), nullcontext() if opened[-1].is_decoded else self._decoders:
+                        check_wanted()
                         pieces += opened.pop().decode()
                 else:
                     pieces.append(part)

@@ -73,7 +73,7 @@ class ItemLoader:
             return Opened.done([Inlay(media, reader.stand_in)])
         kind = Image if isinstance(reader, ImageReader) else Video
         part = value if isinstance(value, kind) else kind(value)
-        if part.detail not in ("auto", "low", "high"):
+        if part.detail not in ("auto", "low", "high", "original"):
             raise InvalidRequest(f"it has the detail {brief(part.detail)}. Supported: auto, low, high")
         options = reader.resolve_options([*layers, _low_detail(reader, layers)] if part.detail == "low" else layers)
         if isinstance(reader, ImageReader):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from inlaid.config import Access
-from inlaid.errors import InvalidRequest, brief
+from inlaid.errors import EngineError, InvalidRequest, brief
 from inlaid.inputs.fetch import fetch
 
 MAX_BYTES = 512 * 2**20
@@ -43,6 +43,8 @@ def open_source(source: Any, access: Access) -> BinaryIO:
             return _spool(fetch(location, access.hosts))
         path = urllib.request.url2pathname(urllib.parse.urlsplit(location).path) if scheme == "file" else location
         return _open_local(path, access.folders)
+    except EngineError:
+        raise
     except (OSError, ValueError, RuntimeError, OverflowError, http.client.HTTPException) as error:
         reason = error.reason if type(error) is urllib.error.URLError else error
         reason = getattr(reason, "strerror", None) or reason

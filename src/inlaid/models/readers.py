@@ -147,7 +147,7 @@ def read_numbers(fields: Mapping[str, Any], name: str, count: int | None, *, who
         raise InvalidRequest(f"this model needs a dict that has {name!r} beside the rows")
     try:
         values = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float64).ravel()
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequest(f"{name} must hold numbers") from error
     if len(values) != (count or max(1, len(values))):
         raise InvalidRequest(f"{name} has {len(values)} numbers, and must have {count or 'some'}")

@@ -40,7 +40,7 @@ class _Run:
         self._models = {None, service.name}
 
     async def all(self, source: Path, max_open: int) -> None:
-        lines = read_lines(source)
+        lines = (line for line in read_lines(source) if line.id not in self._results.done)
 
         async def work() -> None:
             for line in lines:
@@ -49,14 +49,11 @@ class _Run:
         await asyncio.gather(*(work() for _ in range(max_open)))
 
     async def _one(self, line: Line) -> None:
-        """A line that is done is still read, since a later one may repeat its custom_id."""
-        custom_id, is_done = None, line.id in self._results.done
+        custom_id = None
         try:
             if not isinstance(request := decode_json(line.text), dict):
                 raise InvalidRequest("It must be a JSON object with custom_id, url and body.")
             route, body = self._check(line, custom_id := request.get("custom_id"), request)
-            if is_done:
-                return
             job = await self._service.plan(route, body)
             del request, body
             status, reply = 200, await self._service.whole(job, time.perf_counter())
@@ -65,14 +62,15 @@ class _Run:
                 raise
             status, reply = error_reply(error)
             reply["error"]["message"] = f"Line {line.number}: {reply['error']['message']}"
-        if not is_done:
-            self._results.add(line.id, custom_id, status, reply)
-            self._bar.update()
+        self._results.add(line.id, custom_id, status, reply)
+        self._bar.update()
 
     def _check(self, line: Line, custom_id: Any, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         route, body = request.get("url", CHAT), request.get("body")
         if not isinstance(custom_id, str | int):
             raise InvalidRequest(f"custom_id must be a string, not {brief(custom_id)}.")
+        if custom_id in self._results.earlier_custom_ids:
+            raise InvalidRequest(f"The custom_id {brief(custom_id)} already has another line's result.")
         if (first := self._first_lines.setdefault(custom_id, line.number)) != line.number:
             raise InvalidRequest(f"The custom_id {brief(custom_id)} is that of line {first} too.")
         if route not in (CHAT, COMPLETIONS) or str(request.get("method", "POST")).upper() != "POST":

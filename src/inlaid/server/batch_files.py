@@ -36,10 +36,11 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 class Results:
     def __init__(self, path: Path, input_ids: Collection[str]) -> None:
-        """Takes up an earlier run's file: it drops a torn last line, and the errors of lines since changed."""
+        """Takes up an earlier run's file: it drops a torn last line, and the errors, whose lines are tried again."""
         import fcntl
 
         self.done: set[str] = set()
+        self.earlier_custom_ids: set[str | int] = set()
         self.num_failed = 0
         self._file = path.open("a+b")
         try:
@@ -86,7 +87,7 @@ class Results:
             is_ours = None
         if not is_ours or not (has_failed or result["id"] in input_ids):
             raise ValueError(f"Line {number} of {path} isn't a result for this input. Choose another output file.")
-        if result["id"] in input_ids:
+        if not has_failed:
             self.done.add(result["id"])
-            self.num_failed += has_failed
-        return result["id"] in input_ids
+            self.earlier_custom_ids.add(result["custom_id"])
+        return not has_failed

@@ -1,7 +1,6 @@
 """One POST, from its body to its last byte. It only moves bytes: parsing and decoding happen on other threads."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -11,10 +10,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from inlaid.errors import EngineError, InvalidRequest
 from inlaid.server.service import Job, Service, error_reply, problem
-
-logger = logging.getLogger("inlaid")
 
 TOKENIZE = "/tokenize"
 BODY_PAUSE_SECONDS = 60
@@ -88,8 +84,6 @@ class Exchange(Response):
             else:
                 status, content = 200, await self._service.whole(job, self._arrival)
         except Exception as error:
-            if not isinstance(error, InvalidRequest | EngineError):
-                logger.exception("A request failed.")
             status, content = error_reply(error, self._service.stop_reason is None)
         if self._is_streaming:
             await send({"type": "http.response.body", "body": _event(content)})

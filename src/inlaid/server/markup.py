@@ -15,8 +15,8 @@ CALL, END_CALL = "<tool_call>", "</tool_call>"
 class MarkupParser:
     """However the text is cut, the deltas add up to the same message."""
 
-    def __init__(self, *, may_think: bool, is_thinking: bool, max_calls: float) -> None:
-        self.num_calls, self._max_calls = 0, max_calls
+    def __init__(self, *, may_think: bool, is_thinking: bool, may_call: bool) -> None:
+        self.num_calls, self._call_tag = 0, CALL if may_call else ""
         self._state = "reasoning" if is_thinking else "start" if may_think else "content"
         self._held = ""  # it may be the start of a tag, or the blanks before one
         self._follows_tag = is_thinking
@@ -41,7 +41,7 @@ class MarkupParser:
         return self._release_until(END_THINK, "content", delta, "reasoning_content", is_last)
 
     def _in_content(self, delta: dict[str, Any], is_last: bool) -> bool:
-        return self._release_until(CALL if self.num_calls < self._max_calls else "", "call", delta, "content", is_last)
+        return self._release_until(self._call_tag, "call", delta, "content", is_last)
 
     def _in_call(self, delta: dict[str, Any], is_last: bool) -> bool:
         # An argument may itself spell the closing tag, so try each.
@@ -58,8 +58,10 @@ class MarkupParser:
                 self._state, self._held = "content", self._held[end + len(END_CALL) :]
                 return True
         if is_last:  # it is malformed or cut short, and is better seen than lost
-            delta["content"] = delta.get("content", "") + CALL + self._held
-        return False
+            bad, closing, self._held = self._held.partition(END_CALL)
+            delta["content"] = delta.get("content", "") + CALL + bad + closing
+            self._state, self._follows_tag = "content", False
+        return is_last
 
     def _release_until(self, tag: str, next_state: str, delta: dict[str, Any], field: str, is_last: bool) -> bool:
         if self._follows_tag:
@@ -82,7 +84,7 @@ class MarkupParser:
 def _function(text: str) -> dict[str, str] | None:
     try:
         call = json.loads(text, strict=False)
-        arguments = call.get("arguments", {})
+        arguments = call.get("arguments") or call.get("parameters") or {}
         spelled = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         (call["name"] + spelled).encode()  # a name that is text, and no lone surrogate
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -90,14 +92,18 @@ def _function(text: str) -> dict[str, str] | None:
     return {"name": call["name"], "arguments": spelled}
 
 
-def call_grammar(functions: Sequence[Function]) -> str:
-    """One call of one of the functions, with arguments that fit its schema."""
+def call_grammar(functions: Sequence[Function], answer_schema: dict[str, Any] | None = None) -> str:
+    """One call of one of the functions, with arguments that fit its schema; or else an answer, if that has one."""
     rules = [f'start: "{CALL}\\n" ({" | ".join(f"call{index}" for index in range(len(functions)))}) "}}\\n{END_CALL}"']
+    if answer_schema is not None:
+        rules[0] += f" | answer\nanswer: {_json_rule(answer_schema)}"
     for index, function in enumerate(functions):
         opening = json.dumps(f'{{"name": {json.dumps(function.name)}, "arguments": ')
         no_arguments = {"type": "object", "additionalProperties": False}
         rules.append(f"call{index}: {opening} arguments{index}")
-        rules.append(
-            f"arguments{index}: %json {json.dumps({**(function.parameters or no_arguments), 'x-guidance': JSON_STYLE})}"
-        )
+        rules.append(f"arguments{index}: {_json_rule(function.parameters or no_arguments)}")
     return "\n".join(rules)
+
+
+def _json_rule(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": JSON_STYLE})

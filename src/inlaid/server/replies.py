@@ -128,11 +128,19 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     id_prefix, chunk_object, whole_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model_name: str, spell: Callable[[int], str], echoes: Sequence[str] | None) -> None:
+    def __init__(
+        self, model_name: str, spell: Callable[[int], str], echoes: Sequence[str] | None, *, only_echoes: bool
+    ) -> None:
         """`echoes` are the prompts' texts, if the answers are to begin with them."""
         super().__init__(model_name)
-        self._spell, self._echoes = spell, echoes
+        self._spell, self._echoes, self._only_echoes = spell, echoes, only_echoes
         self._offsets: dict[int, int] = {}
+
+    def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
+        for answer in output.outputs if self._only_echoes else ():  # the engine always makes one token
+            answer.text, answer.token_ids, answer.logprobs = "", [], answer.logprobs and []
+            answer.finish_reason = answer.finish_reason and "length"
+        return super().choices(prompt_index, output)
 
     def _choice(self, index: int, output: RequestOutput, answer: CompletionOutput) -> Json:
         text, token_ids = answer.text, answer.token_ids

@@ -54,6 +54,7 @@ def run_server(
             timeout_graceful_shutdown=drain_seconds + 5,
         )
         server = _Server(config, service, drain_seconds)
+        sys.setswitchinterval(0.001)  # the event loop waits this long for each thread that is ahead of it
         gc.freeze()  # or each full collection would hold up the event loop for the million objects made so far
         listener.listen(config.backlog)
         print(

@@ -9,9 +9,21 @@ from inlaid.errors import InvalidRequest, brief
 
 MAX_ANSWERS = 128  # `n` times the number of prompts
 MAX_LOGPROBS = 256
+MAX_ECHOED_LOGPROBS = 2**20  # in a reply
 
 # Fields that can't change an answer. Any other that is unknown is refused, unless it is null.
-IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+IGNORED = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+}
+Item = TypeVar("Item")
+List = Annotated[list[Item], Field(fail_fast=True)]  # or a million wrong items make a million errors
 Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -48,13 +60,13 @@ class Sampled(BaseModel):
     min_p: float | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | List[str] | None = None
+    stop_token_ids: List[int] | None = None
     ignore_eos: bool = False
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Any] | None = None
     skip_special_tokens: bool = True
     structured_outputs: dict[str, Any] | None = None
 
@@ -80,25 +92,26 @@ class Tool(BaseModel):
 
 
 class Conversation(Body):
-    messages: list[Any] | None = None
-    tools: list[Tool] | None = None
+    messages: List[Any] | None = None
+    tools: List[Tool] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
 
 class Chat(Generation, Conversation):
-    messages: list[Any]
+    messages: List[Any]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    modalities: List[Literal["text"]] | None = None
     parallel_tool_calls: bool = True
 
 
 class Completion(Generation):
-    prompt: str | list[int] | list[str] | list[list[int]] | None = None
-    prompt_embeds: str | list[str] | None = None
+    prompt: str | List[int] | List[str] | List[List[int]] | None = None
+    prompt_embeds: str | List[str] | None = None
     max_tokens: int = 16
     logprobs: Count | None = None
     echo: bool = False
@@ -117,12 +130,14 @@ def parse(kind: type[Kind], body: bytes | Any) -> Kind:
     fields = decode_json(body) if isinstance(body, bytes) else body
     if not isinstance(fields, dict):
         raise InvalidRequest(f"The body must be a JSON object, not {brief(fields)}.")
+    fields = {name: value for name, value in fields.items() if value is not None and name not in IGNORED}
+    if unknown := fields.keys() - kind.model_fields.keys():
+        raise InvalidRequest(f"{brief(unknown.pop())}: This field isn't supported.")
     try:
-        return kind.model_validate({name: fields[name] for name in fields.keys() - IGNORED if fields[name] is not None})
+        return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        problem = "This field isn't supported" if first["type"] == "extra_forbidden" else first["msg"]
-    raise InvalidRequest(f"{brief('.'.join(map(str, first['loc'])))}: {problem}.")
+    raise InvalidRequest(f"{brief('.'.join(map(str, first['loc'])))}: {first['msg']}.")
 
 
 def decode_json(text: bytes) -> Any:

@@ -1,9 +1,10 @@
 """OpenAI's API with no transport: bodies in, replies out. The server and `inlaid batch` both call it."""
 
 import asyncio
-import math
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from inlaid.outputs import RequestOutput
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import SamplingParams
 from inlaid.server import schema
-from inlaid.server.markup import MarkupParser, call_grammar
+from inlaid.server.markup import END_CALL, MarkupParser, call_grammar
 from inlaid.server.metrics import Metrics
 from inlaid.server.replies import ChatReply, CompletionReply, Json, Reply
 
@@ -45,6 +46,8 @@ class Service(AsyncLLM):
     def __init__(self, model: str, name: str, access: Access, options: Mapping[str, Any]) -> None:
         self.name, self._access = name, access
         super().__init__(model, **options)
+        # Few, since parsing holds the interpreter lock, and each thread that wants it delays the event loop.
+        self._parsers = ThreadPoolExecutor(2, thread_name_prefix="inlaid-parser")
         self.metrics = Metrics(name, lambda: self._host.stats)
         self.max_model_len = self._capacity.max_model_len
         self._may_think = THINKING_TAGS[0] in self._vocabulary.added_spellings
@@ -59,8 +62,11 @@ class Service(AsyncLLM):
     async def plan(self, route: str, body: Any) -> Job:
         return await self._off_loop(partial(self._plan_chat if route == CHAT else self._plan_completion, body))
 
-    async def tokenize(self, body: Any) -> Json:
-        return await self._off_loop(partial(self._tokenize, body))
+    async def tokenize(self, raw: Any) -> Json:
+        build = await self._off_loop(partial(self._plan_tokenize, raw))
+        prompt = await asyncio.wrap_future(self._on_worker(build))
+        token_ids = prompt.token_ids.tolist()
+        return {"count": len(prompt), "max_model_len": self.max_model_len, "tokens": token_ids, "spans": _spans(prompt)}
 
     async def whole(self, job: Job, arrival: float) -> Json:
         async with aclosing(self._choices(job, arrival)) as stream:
@@ -78,7 +84,7 @@ class Service(AsyncLLM):
     async def _off_loop(self, work: Callable[[], Any]) -> Any:
         self._host.check_running()
         try:
-            return await asyncio.wrap_future(self._workers.submit(without_frames, work))
+            return await asyncio.wrap_future(self._parsers.submit(without_frames, work))
         finally:
             del work  # it holds the body, and an error's traceback holds this frame
 
@@ -111,23 +117,25 @@ class Service(AsyncLLM):
         body = self._parse(schema.Chat, raw)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.")
-        functions, choice, forced = [tool.function for tool in body.tools or ()], body.tool_choice, None
-        if choice not in ("none", "auto"):
-            if not (
-                functions := [each for each in functions if choice == "required" or each.name == choice.function.name]
-            ):
-                raise InvalidRequest("tool_choice asks for a function that isn't among the tools.")
-            forced = {"grammar": call_grammar(functions)}
-        own = {"logprobs": body.top_logprobs if body.logprobs else None}
-        own |= {} if body.max_completion_tokens is None else {"max_tokens": body.max_completion_tokens}
-        max_calls = 0 if not functions or choice == "none" else math.inf if body.parallel_tool_calls else 1
-        reply = ChatReply(self.name, body.top_logprobs, self._vocabulary.bytes_of, partial(self._parser, max_calls))
+        functions, structure = _callable_functions(body), _structure(body)
+        own: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
+        if body.max_completion_tokens is not None:
+            own["max_tokens"] = body.max_completion_tokens
+        if functions and body.tool_choice != "auto":
+            structure = {"grammar": call_grammar(functions)}
+        elif functions and structure and body.response_format:
+            structure = {"grammar": call_grammar(functions, structure.get("json", {"type": "object"}))}
+        elif functions and not body.parallel_tool_calls:
+            own["stop"] = [*_stops(body), END_CALL]
+        reply = ChatReply(
+            self.name, body.top_logprobs, self._vocabulary.bytes_of, partial(self._parser, bool(functions))
+        )
         builders = [partial(_noting_spans, self._conversation(body), reply, body.return_spans)]
-        return Job(body.model_copy(update={"messages": []}), [*builders], _params(body, forced, **own), reply)
+        return Job(body.model_copy(update={"messages": []}), [*builders], _params(body, structure, **own), reply)
 
-    def _parser(self, max_calls: float, output: RequestOutput) -> MarkupParser:
+    def _parser(self, may_call: bool, output: RequestOutput) -> MarkupParser:
         is_thinking = self._factory.grammars.is_thinking(np.array(output.prompt_token_ids[-8:]))
-        return MarkupParser(may_think=self._may_think, is_thinking=is_thinking, max_calls=max_calls)
+        return MarkupParser(may_think=self._may_think, is_thinking=is_thinking, may_call=may_call)
 
     def _conversation(self, body: schema.Conversation) -> Callable[[], Prompt]:
         flags = body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
@@ -158,7 +166,13 @@ class Service(AsyncLLM):
         else:
             prompts = [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in given]
         echoes = [self._text_of(prompt) for prompt in prompts] if body.echo else None
-        reply = CompletionReply(self.name, self._spell, echoes)
+        count = sum(map(len, given)) * body.n * (body.logprobs + 1) if echoes and body.logprobs is not None else 0
+        if count > schema.MAX_ECHOED_LOGPROBS:
+            raise InvalidRequest(f"echo could give {count} logprobs, and the limit is {schema.MAX_ECHOED_LOGPROBS}.")
+        only_echoes = body.echo and body.max_tokens == 0  # the usual way to score a prompt
+        reply = CompletionReply(self.name, self._spell, echoes, only_echoes=only_echoes)
+        if only_echoes:
+            body.max_tokens = 1
         shared = {"cache_salt": body.cache_salt, "mm_processor_kwargs": body.mm_processor_kwargs}
         builders = [
             partial(
@@ -169,7 +183,9 @@ class Service(AsyncLLM):
             )
             for index, prompt in enumerate(prompts)
         ]
-        params = _params(body, None, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
+        params = _params(
+            body, _structure(body), logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
+        )
         return Job(body.model_copy(update={"prompt": None, "prompt_embeds": None}), [*builders], params, reply)
 
     def _text_of(self, prompt: Mapping[str, Any]) -> str:
@@ -177,13 +193,11 @@ class Service(AsyncLLM):
             raise InvalidRequest("echo needs a prompt of text or ids.")
         return prompt.get("prompt") or self._vocabulary.decode(self._intake.from_prompt(prompt).token_ids.tolist())
 
-    def _tokenize(self, raw: Any) -> Json:
+    def _plan_tokenize(self, raw: Any) -> Callable[[], Prompt]:
         body = self._parse(schema.Tokenize, raw)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("/tokenize needs exactly one of prompt and messages.")
-        prompt = self._conversation(body)() if body.prompt is None else self._intake.from_prompt(body.prompt)
-        token_ids = prompt.token_ids.tolist()
-        return {"count": len(prompt), "max_model_len": self.max_model_len, "tokens": token_ids, "spans": _spans(prompt)}
+        return self._conversation(body) if body.prompt is None else partial(self._intake.from_prompt, body.prompt)
 
 
 def error_reply(error: Exception, is_running: bool = True) -> tuple[int, Json]:
@@ -192,6 +206,8 @@ def error_reply(error: Exception, is_running: bool = True) -> tuple[int, Json]:
         return (
             problem(404, str(error), "model_not_found") if isinstance(error, UnknownModel) else problem(400, str(error))
         )
+    if not isinstance(error, EngineError):
+        logging.getLogger("inlaid").error("A request failed.", exc_info=error)
     return problem(500 if is_running else 503, str(error) if isinstance(error, EngineError) else "The server failed.")
 
 
@@ -203,18 +219,34 @@ def problem(status: int, message: str, code: str | None = None) -> tuple[int, Js
     }
 
 
-def _params(body: schema.Generation, forced: Json | None, **own: Any) -> SamplingParams:
-    structures = [body.structured_outputs, forced]
-    if (shape := body.response_format) and shape.type == "json_schema":
-        if shape.json_schema is None:
-            raise InvalidRequest("A response_format of the type json_schema needs its json_schema.")
-        structures.append({"json": shape.json_schema.schema_})
-    elif shape and shape.type == "json_object":
-        structures.append({"json_object": True})
-    if len(structures := [each for each in structures if each is not None]) > 1:
-        raise InvalidRequest("Only one of response_format, structured_outputs and a forced tool_choice can hold.")
+def _callable_functions(body: schema.Chat) -> list[schema.Function]:
+    choice, functions = body.tool_choice, [tool.function for tool in body.tools or ()]
+    if isinstance(choice, schema.Tool):
+        functions = [each for each in functions if each.name == choice.function.name]
+    if choice not in ("none", "auto") and not functions:
+        raise InvalidRequest("tool_choice asks for a function that isn't among the tools.")
+    return [] if choice == "none" else functions
+
+
+def _structure(body: schema.Generation) -> Json | None:
+    if (shape := body.response_format) is None or shape.type == "text":
+        return body.structured_outputs
+    if body.structured_outputs is not None:
+        raise InvalidRequest("Only one of response_format and structured_outputs can hold.")
+    if shape.type == "json_object":
+        return {"json_object": True}
+    if shape.json_schema is None:
+        raise InvalidRequest("A response_format of the type json_schema needs its json_schema.")
+    return {"json": shape.json_schema.schema_}
+
+
+def _stops(body: schema.Generation) -> list[str]:
+    return [] if not body.stop else [body.stop] if isinstance(body.stop, str) else body.stop
+
+
+def _params(body: schema.Generation, structure: Json | None, **own: Any) -> SamplingParams:
     fields: Json = {name: getattr(body, name) for name in schema.Sampled.model_fields}
-    fields["structured_outputs"] = structures[0] if structures else None
+    fields["stop"], fields["structured_outputs"] = _stops(body) or None, structure
     return SamplingParams(**fields | own)
 
 
