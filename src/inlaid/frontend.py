@@ -43,7 +43,9 @@ class Frontend:
         readers = find_family(checkpoint, config).readers(checkpoint)
         self._host = host = self._start_engine(checkpoint, readers, config)
         self._workers = ThreadPoolExecutor(NUM_INTAKE_THREADS, thread_name_prefix="inlaid-intake")
-        self._close = weakref.finalize(self, _shut_down, host, self._workers)
+        # Starting a thread waits until it has run, which an event loop can't afford for each of a burst of requests.
+        self._dispatcher = ThreadPoolExecutor(1, thread_name_prefix="inlaid-dispatch")
+        self._close = weakref.finalize(self, _shut_down, host, self._dispatcher, self._workers)
 
         self._capacity, self._vocabulary = host.capacity, Vocabulary(checkpoint.tokenizer)
         self._spell = cache(self._vocabulary.spell)
@@ -85,7 +87,7 @@ class Frontend:
 
     def _on_worker(self, work: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
-        self._workers.submit(Context().run, _settle, future, work, self._host)
+        self._dispatcher.submit(self._workers.submit, Context().run, _settle, future, work, self._host)
         return future
 
     def _collector(self, requests: Sequence[Request]) -> Collector:
@@ -116,6 +118,8 @@ def _why_cancelled(future: Future[Any], host: EngineHost) -> str | None:
     return "The request was cancelled." if future.cancelled() else host.stop_reason
 
 
-def _shut_down(host: EngineHost, workers: ThreadPoolExecutor) -> None:
+def _shut_down(host: EngineHost, dispatcher: ThreadPoolExecutor, workers: ThreadPoolExecutor) -> None:
     host.close()
-    workers.shutdown(wait=False)
+    with suppress(RuntimeError):  # the interpreter is exiting
+        dispatcher.submit(workers.shutdown, wait=False)  # behind all that it has yet to hand over
+    dispatcher.shutdown(wait=False)

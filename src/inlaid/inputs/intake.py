@@ -22,8 +22,9 @@ from inlaid.layout import Inlay, Piece, lay_out
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Layers, Reader, options_by_reader
 from inlaid.prompt import Prompt, digest
+from inlaid.resize import NUM_CORES
 
-NUM_DECODERS = 8  # at once; a request that is downloading, or has only text, needs none
+NUM_DECODERS = min(8, max(2, NUM_CORES))  # a request that is downloading, or has only text, needs none
 
 
 class Intake:

@@ -18,7 +18,7 @@ def read_tensor(payload: Any, *, allow_torch: bool) -> Tensor | np.ndarray:
     """From safetensors with one tensor, `.npy` or, if allowed, what `torch.save` writes."""
     if not isinstance(payload, str):
         raise InvalidRequest(f"it must be base64 text, not {type(payload).__name__}")
-    content = decode_base64(payload.encode(errors="replace"))
+    content = decode_base64(payload)
     is_torch = content.startswith(TORCH_MAGIC)
     if is_torch and not allow_torch:
         raise InvalidRequest("it is from torch.save, which needs --allow-torch-tensors. Send safetensors or .npy")

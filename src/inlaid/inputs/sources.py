@@ -1,6 +1,6 @@
 """Gets the bytes behind a path or a URL."""
 
-import binascii
+import contextlib
 import http.client
 import io
 import os
@@ -88,14 +88,16 @@ def _open_local(path: str, folders: Collection[str] | None) -> BinaryIO:
         return _spool(iter(file.read1, b""))
 
 
-def decode_base64(content: bytes) -> bytes:
+def decode_base64(text: str | bytes) -> bytes:
     """Standard or URL-safe, wrapped or not, padded or not."""
+    from pybase64 import b64decode  # unlike the standard library's, it lets other threads run
+
+    with contextlib.suppress(ValueError):
+        return b64decode(text, validate=True)
+    content = text.encode(errors="replace") if isinstance(text, str) else text
     digits = content.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    digits += b"=" * (-len(digits) % 4)
-    try:  # in blocks, so that other threads get their turns
-        return b"".join(
-            binascii.a2b_base64(digits[at : at + 2**20], strict_mode=True) for at in range(0, len(digits), 2**20)
-        )
+    try:
+        return b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError as error:
         raise InvalidRequest(f"it isn't valid base64: {error}") from error
 
@@ -105,5 +107,8 @@ def _decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise InvalidRequest("the data URL has no comma before its content")
+    is_base64 = re.search(r";\s*base64\s*(;|$)", header, re.IGNORECASE)
+    if is_base64 and "%" not in payload:
+        return decode_base64(payload)
     content = urllib.parse.unquote_to_bytes(payload.encode(errors="replace"))
-    return decode_base64(content) if re.search(r";\s*base64\s*(;|$)", header, re.IGNORECASE) else content
+    return decode_base64(content) if is_base64 else content

@@ -42,7 +42,7 @@ def num_multiprocessors(device: torch.device) -> int:
 def stage(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """A host tensor that `device` can copy from without making the host wait."""
     if device.type == "cpu":
-        return torch.from_numpy(array)
+        return torch.from_numpy(array if array.flags.writeable else array.copy())
     # torch keeps a pinned block out of reuse until the copies that read it have ended.
     staged = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
     staged.numpy()[...] = array

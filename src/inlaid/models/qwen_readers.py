@@ -110,7 +110,7 @@ class QwenImages(_CellReader, ImageReader):
         saves_memory = image.width * image.height > 2 * math.prod(size)
         if saves_memory or self.resample != Image.Resampling.BICUBIC or not rows_come_first(image, size):
             image = resize(image, size, self.resample)
-        return np.array(image)
+        return np.asarray(image)
 
     def pieces(self, media: Media) -> list[Piece]:
         return [self._inlay(media)]
