@@ -72,6 +72,8 @@ def main(command: str = "--help", *arguments: str) -> int:
         return run("pytest", *arguments, cwd=ROOT)
     if command == "lint":
         return max(run(*linter, cwd=ROOT) for linter in LINTERS)
+    if os.name == "posix":  # so that a signal reaches the server itself
+        os.execv(PROGRAMS / "inlaid", ["inlaid", command, *arguments])
     return run("inlaid", command, *arguments)
 
 

@@ -9,6 +9,7 @@ from serving import CHAT, ENVIRONMENT, SMALL_FLAGS, command, media, user, wait_u
 from tiny import picture
 
 from inlaid import SamplingParams
+from inlaid.server.batch import run_batch
 from inlaid.server.batch_files import Results, read_lines
 
 
@@ -85,6 +86,12 @@ def test_after_kills_no_line_is_lost_or_repeated(llama, tmp_path):
     results, _ = run(llama, tmp_path)
     assert sorted(each["custom_id"] for each in results) == sorted(names) and not any(each["error"] for each in results)
     assert output.read_bytes().startswith(kept.rpartition(b"\n")[0])
+
+
+def test_a_json_array_is_refused_as_a_whole(tmp_path):
+    (tmp_path / "in.json").write_text('[\n  {"custom_id": "a"}\n]')
+    with pytest.raises(ValueError, match="is a JSON array"):
+        run_batch(None, tmp_path / "in.json", tmp_path / "out.jsonl", 1)
 
 
 def test_format_1_resumes_and_another_file_is_left_alone(tmp_path):

@@ -328,7 +328,7 @@ def test_what_real_clients_add_is_accepted(server):
     part = media(picture(0), text=None, cache_control={"type": "ephemeral"})
     part["image_url"]["detail"] = "original"
     said = {"structured_outputs": {"choice": ['<tool_call>{"name": "ab"}</tool_call>' * 2]}}
-    fields = {"tools": TOOLS, "parallel_tool_calls": False, "modalities": ["text"], "stop": "", "user": "me"}
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "modalities": ["text"], "stop": "", "user": "me", "n": 1.0}
     message = server.chat(part, **fields, extra_body=said).choices[0].message
     assert ([call.function.arguments for call in message.tool_calls], message.content) == (["{}"], None)
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": [media(picture(1))]}

@@ -87,7 +87,8 @@ class Frontend:
 
     def _on_worker(self, work: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
-        self._dispatcher.submit(self._workers.submit, Context().run, _settle, future, work, self._host)
+        task = partial(Context().run, _settle, future, work, self._host)
+        self._dispatcher.submit(partial(self._workers.submit, task))
         return future
 
     def _collector(self, requests: Sequence[Request]) -> Collector:

@@ -88,19 +88,19 @@ class LLM(Frontend):
 
         Jobs enter in order, and only a little ahead of the engine, so a long list doesn't hold all its pixels.
         """
-        todo = deque(enumerate(jobs))
+        queued = deque(enumerate(jobs))
         preparing: deque[tuple[int, Future[list[Request]]]] = deque()
         running: dict[int, Collector] = {}
         num_ended: Counter[int] = Counter()
         num_tokens, max_tokens = 0, 2 * self._capacity.num_pages * self._capacity.page_size
         wakeups: SimpleQueue[int | None] = SimpleQueue()  # the index of a job, if one of its answers ended
         try:
-            while todo or preparing or running:
+            while queued or preparing or running:
                 has_room = len(running) < 2 * self._capacity.max_num_seqs and num_tokens < max_tokens
                 index = None
                 try:
-                    if todo and len(preparing) < 2 * NUM_DECODERS:
-                        index, (build_prompt, params) = todo.popleft()
+                    if queued and len(preparing) < 2 * NUM_DECODERS:
+                        index, (build_prompt, params) = queued.popleft()
                         preparing.append((index, self._prepare(build_prompt, checked_copy(params))))
                         preparing[-1][1].add_done_callback(lambda _: wakeups.put(None))
                     elif preparing and preparing[0][1].done() and has_room:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ def run_batch(load: Callable[[], Service], source: Path, target: Path, max_open:
     try:
         if target.exists() and target.samefile(source):
             raise ValueError("The output file is the input file.")
+        if any(line.text.startswith(b"[") for line in islice(read_lines(source), 1)):
+            raise ValueError(f"{source} is a JSON array. It must have one request on each line.")
         input_ids = {line.id for line in read_lines(source)}
         results = Results(target, input_ids)
     except OSError as error:

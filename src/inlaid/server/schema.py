@@ -133,6 +133,12 @@ def parse(kind: type[Kind], body: bytes | Any) -> Kind:
     fields = {name: value for name, value in fields.items() if value is not None and name not in IGNORED}
     if unknown := fields.keys() - kind.model_fields.keys():
         raise InvalidRequest(f"{brief(unknown.pop())}: This field isn't supported.")
+    # Spreadsheets and data frames write 5 as 5.0.
+    fields |= {
+        name: int(value)
+        for name, value in fields.items()
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    }
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
