@@ -69,6 +69,11 @@ def main(command: str = "--help", *arguments: str) -> int:
         return 0
     set_up("[dev]" if command in ("test", "lint") else "")
     if command == "test":
+        if not arguments:  # the whole suite, whose small models gain more from processes than from threads
+            num_cores = os.cpu_count() or 1
+            num_workers = min(4, num_cores)
+            os.environ.setdefault("OMP_NUM_THREADS", str(min(4, num_cores // num_workers)))
+            arguments = (f"--numprocesses={num_workers}", "--dist=loadfile")
         return run("pytest", *arguments, cwd=ROOT)
     if command == "lint":
         return max(run(*linter, cwd=ROOT) for linter in LINTERS)
