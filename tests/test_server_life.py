@@ -47,7 +47,7 @@ for owner, name in [(schema, "decode_json"), (chat.ChatTemplate, "render"), (ite
     hold(owner, name)
 def count(*_):
     kinds = [type(each) for each in gc.get_objects()]
-    (folder / "counting").write_text(str(kinds.count(prompt.Media) + kinds.count(schema.Chat)))
+    (folder / "counting").write_text(f"{{kinds.count(prompt.Media)}} items, {{kinds.count(schema.Chat)}} bodies")
     (folder / "counting").rename(folder / "count")
 signal.signal(signal.SIGUSR1, count)
 gc.disable()
@@ -159,7 +159,7 @@ def test_200_images_leave_nothing_behind_with_the_collector_off(server, folder):
     server.wait_for("kv_cache_usage_perc", 0)
     server.process.send_signal(signal.SIGUSR1)
     wait_until((folder / "count").exists)
-    assert (folder / "count").read_text() == "0"
+    assert (folder / "count").read_text() == "0 items, 0 bodies"
 
 
 def events(response):

@@ -118,7 +118,7 @@ class VideoFile:
                 streams[0].codec_context.thread_type = "AUTO"
                 yield container, streams[0]
         except (av.FFmpegError, OSError) as error:
-            reason = error.strerror or error
+            reason = error.strerror or str(error)
             raise InvalidRequest(f"it is corrupt, truncated or not a video in a supported format: {reason}") from error
 
     def _scan_packets(self, container: Any, stream: Any) -> tuple[Any, int]:

@@ -82,7 +82,7 @@ def _connect(
     places = [(family, address) for family, _, _, _, address in resolve(host, port, type=socket.SOCK_STREAM)]
     if allowed_hosts is not None and not allowed_hosts and not all(is_public(str(each[0])) for _, each in places):
         raise PermissionError("its host is not a public address, and not among the server's --allowed-media-domains")
-    failure = OSError("its host has no address")
+    failure = "its host has no address"
     for family, address in places[:4]:
         link = socket.socket(family)
         links.append(link.dup())  # TLS takes the first one over
@@ -93,8 +93,8 @@ def _connect(
             return link
         except OSError as error:
             link.close()
-            failure = error
-    raise failure
+            failure = error.strerror or str(error)
+    raise OSError(failure)
 
 
 class _Handler(urllib.request.AbstractHTTPHandler):

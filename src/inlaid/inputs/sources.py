@@ -46,9 +46,13 @@ def open_source(source: Any, access: Access) -> BinaryIO:
     except EngineError:
         raise
     except (OSError, ValueError, RuntimeError, OverflowError, http.client.HTTPException) as error:
-        reason = error.reason if type(error) is urllib.error.URLError else error
-        reason = getattr(reason, "strerror", None) or reason
-        raise InvalidRequest(f"can't read {brief(location)}: {reason}") from error
+        raise InvalidRequest(f"can't read {brief(location)}: {_reason(error)}") from error
+
+
+def _reason(error: Any) -> str:
+    """As text: a frame that kept its own error would be part of a cycle, and the request with it."""
+    cause = error.reason if type(error) is urllib.error.URLError else error
+    return str(getattr(cause, "strerror", None) or cause)
 
 
 def read_source(source: Any, access: Access) -> bytes:
