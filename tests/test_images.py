@@ -16,7 +16,7 @@ from tiny import picture
 from inlaid import InvalidRequest, resize
 from inlaid.config import Access
 from inlaid.inputs import sources
-from inlaid.inputs.images import decode_image, open_image
+from inlaid.inputs.images import decode_image, decode_plain_jpeg, open_image
 from inlaid.inputs.sources import is_file, read_source
 
 PICTURE = picture(0)
@@ -143,3 +143,15 @@ def test_resizing_in_bands_is_pillows_to_the_bit(monkeypatch, resample):
     for height, width, *size in [*rng.integers(5, 300, (400, 4)).tolist(), (50, 60, 60, 70), (50, 60, 70, 50)]:
         image = Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
         assert resize.resize(image, tuple(size), resample) == image.resize(size, resample)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}]
+)
+def test_the_quick_jpeg_decoder_gives_pillows_pixels(options):
+    for size in [(1, 1), (3, 2), (33, 17), (257, 130)]:
+        noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+        Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", **options)
+        content = file.getvalue()
+        np.testing.assert_array_equal(decode_plain_jpeg(open_image(content), content), Image.open(file))
+    assert decode_plain_jpeg(open_image(content), content[:-200]) is None

@@ -14,9 +14,9 @@ MIN_BANDED_SIDE = 512
 _workers = ThreadPoolExecutor(NUM_CORES, thread_name_prefix="inlaid-resize")
 
 
-def rows_come_first(image: Image.Image, size: tuple[int, int]) -> bool:
+def rows_come_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
     """In every version of Pillow. Some start with the columns of a tall strip, or if the height shrinks far more."""
-    return image.height <= 16 * image.width and image.height - size[1] <= max(0, 2 * (image.width - size[0]))
+    return old[1] <= 16 * old[0] and old[1] - new[1] <= max(0, 2 * (old[0] - new[0]))
 
 
 def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Image:
@@ -24,7 +24,7 @@ def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Im
     width, height = size
     if image.size == size:
         return image
-    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE or not rows_come_first(image, size):
+    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE or not rows_come_first(image.size, size):
         return image.resize(size, resample)
     halfway, resized = Image.new(image.mode, (width, image.height), None), Image.new(image.mode, size, None)
 

@@ -105,6 +105,18 @@ def decode_image(image: Image.Image) -> Image.Image:
     return image if upright is None else image.transpose(upright)
 
 
+def decode_plain_jpeg(header: Image.Image, source: Any) -> np.ndarray | None:
+    """Pillow's very pixels, sooner and without the interpreter lock. None for any file but a sound, upright one."""
+    if not (isinstance(source, bytes) and (header.format, header.mode) == ("JPEG", "RGB")):
+        return None
+    import simplejpeg
+
+    try:
+        return None if _orientation(header) in _UPRIGHT else simplejpeg.decode_jpeg(source)
+    except ValueError:
+        return None
+
+
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))

@@ -15,7 +15,7 @@ from inlaid.config import Access, Capacity, EngineConfig
 from inlaid.errors import InvalidRequest, brief, check_boolean, check_mapping, check_number
 from inlaid.inputs.clips import FrameList, UntrueIndex, VideoFile
 from inlaid.inputs.embeddings import read_rows
-from inlaid.inputs.images import check_pixels, decode_image, open_image
+from inlaid.inputs.images import check_pixels, decode_image, decode_plain_jpeg, open_image
 from inlaid.inputs.memo import Memo
 from inlaid.inputs.sources import is_file, open_source, read_source
 from inlaid.layout import Inlay, Piece
@@ -104,14 +104,17 @@ class ItemLoader:
             if (pieces := self._memo.get(key)) is not None:
                 return Opened.done(pieces)
         header = self._open_image(source)
+        first_plan = self._checked(reader.plan(*header.size, options), header.size)
 
         def decode() -> Sequence[Piece]:
-            image = decode_image(header)
-            plan = self._checked(reader.plan(*image.size, options), image.size)  # it may have been turned
-            pixels = reader.pixels(image, plan)
+            plan = first_plan
+            if not reader.takes_whole(header.size, plan) or (pixels := decode_plain_jpeg(header, source)) is None:
+                image = decode_image(header)
+                plan = self._checked(reader.plan(*image.size, options), image.size)  # it may have been turned
+                pixels = reader.pixels(image, plan)
             return self._remember(key, reader.pieces(Media.of(root_key, reader.modality, pixels, *plan[1:])))
 
-        return Opened(self._checked(reader.plan(*header.size, options), header.size).num_rows, decode)
+        return Opened(first_plan.num_rows, decode)
 
     def _video(self, reader: VideoReader, video: Video, options: Any, root_key: bytes, files: ExitStack) -> Opened:
         choice, source = options[0], video.source

@@ -106,11 +106,11 @@ class QwenImages(_CellReader, ImageReader):
         return self._fit(width, height, *options)
 
     def pixels(self, image: Image.Image, plan: ImagePlan) -> np.ndarray:
-        [size] = plan.sizes
-        saves_memory = image.width * image.height > 2 * math.prod(size)
-        if saves_memory or self.resample != Image.Resampling.BICUBIC or not rows_come_first(image, size):
-            image = resize(image, size, self.resample)
-        return np.asarray(image)
+        return np.asarray(image if self.takes_whole(image.size, plan) else resize(image, plan.sizes[0], self.resample))
+
+    def takes_whole(self, size: tuple[int, int], plan: ImagePlan) -> bool:
+        is_near = math.prod(size) <= 2 * math.prod(plan.sizes[0])  # or resizing it first saves memory
+        return is_near and self.resample == Image.Resampling.BICUBIC and rows_come_first(size, plan.sizes[0])
 
     def pieces(self, media: Media) -> list[Piece]:
         return [self._inlay(media)]

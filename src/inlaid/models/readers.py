@@ -67,6 +67,10 @@ class ImageReader(Reader, ABC):
     def pixels(self, image: Image.Image, plan: ImagePlan) -> np.ndarray:
         """The encoder's input for an upright RGB image, as uint8: scaling it is the device's work."""
 
+    def takes_whole(self, size: tuple[int, int], plan: ImagePlan) -> bool:
+        """Whether `pixels` are the image's own, since the device resizes them."""
+        return False
+
     @abstractmethod
     def pieces(self, media: Media) -> list[Piece]: ...
 
