@@ -12,11 +12,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from inlaid.kernels import backend, paged_attention
+from inlaid.kernels import backend, paging
 from inlaid.kernels.activation import silu_and_mul
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.norm import add_norm
+from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.penalties import SETTINGS, adjust_logits
 from inlaid.kernels.rotary import HeadNorm, rotate, rotation_of
 from inlaid.kernels.segment_attention import plan_segments, segment_attention
@@ -32,9 +33,10 @@ def launch_everything(dtype):
     qkv, cache, slots = zeros(3, 36, 128), zeros(32, 8, 128), zeros(3, dtype=torch.int32)
     rotate(qkv, rotation_of(torch.zeros(3, 64)), 4, HeadNorm(zeros(32, 128), 1e-6), cache, slots)
     rotate(zeros(3, 48, 80), rotation_of(torch.zeros(3, 40)), 16)
-    sequences = paged_attention.Sequences(np.array([0, 0]), np.array([2, 1]), np.array([0, 1]), np.array([0, 1]), 16)
-    uploaded = {name: torch.tensor(each).int() for name, each in paged_attention.tile_arrays(sequences).items()}
-    paged_attention.paged_attention(qkv, cache, paged_attention.plan(sequences, uploaded, dtype))
+    sequences = paging.Sequences(np.array([0, 0]), np.array([2, 1]), np.array([0, 1]), np.array([0, 1]), 16)
+    for runs in (sequences, paging.CrossRuns(*sequences[:4], paging.Folding(16, 4, 8))):
+        tiles = {name: torch.tensor(each).int() for name, each in paging.tile_arrays(runs).items()}
+        paged_attention(qkv[:, :28], cache, paging.plan(runs, tiles, slots, dtype))
     for head_size in (64, 80):
         segment_attention(zeros(3, 48, head_size), plan_segments(np.array([3]), qkv.device))
     scores, rows = torch.zeros(1, 152064), zeros(1, dtype=torch.int64)

@@ -60,7 +60,7 @@ def error_against_reference(family, output, prompt):
 def assert_idle(engine):
     """Every page, row and media row is accounted for."""
     scheduler, store, capacity = engine.scheduler, engine.runner.store, engine.capacity
-    assert not engine.has_work and not scheduler.running and not scheduler.waiting
+    assert not engine.has_work and not scheduler.running and not scheduler.waiting and not scheduler.cross.held
     assert scheduler.pages.num_free == capacity.num_pages
     assert sorted(scheduler._free_rows) == list(range(capacity.max_num_seqs))
     assert list(scheduler.media._rows_of.keys() ^ store.places.keys()) == []

@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from harness import DEVICE
 from PIL import Image
 
-from inlaid.kernels import backend, paged_attention
+from inlaid.kernels import backend, paging
 from inlaid.kernels.activation import silu_and_mul
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.norm import add_norm
+from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adjust_logits
 from inlaid.kernels.rotary import HeadNorm, rotate, rotation_of
 from inlaid.kernels.segment_attention import plan_segments, segment_attention
@@ -104,7 +105,7 @@ def test_paged_attention(dtype, q_heads, kv_heads, head_size, page_size, chunks)
     starts, lengths = np.array(chunks).T
     num_pages = -(-(starts + lengths) // page_size)
     pages = np.random.default_rng(0).permutation(num_pages.sum()).astype(np.int32)
-    sequences = paged_attention.Sequences(starts, lengths, np.cumsum(num_pages) - num_pages, pages, page_size)
+    sequences = paging.Sequences(starts, lengths, np.cumsum(num_pages) - num_pages, pages, page_size)
     cache = torch.full((len(pages) * page_size, 2 * kv_heads, head_size), torch.nan, dtype=dtype, device=DEVICE)
     qkv = random(lengths.sum(), q_heads + 2 * kv_heads, head_size, dtype=dtype)
     expected = []
@@ -113,10 +114,39 @@ def test_paged_attention(dtype, q_heads, kv_heads, head_size, page_size, chunks)
         cache[sequences.slots(offset, np.arange(start + length)).tolist()] = history
         expected.append(attend(rows[:, :q_heads], *history.chunk(2, 1), start))
 
-    arrays = paged_attention.tile_arrays(sequences)
+    assert_close(paged_attention(qkv[:, :q_heads], cache, planned(sequences, dtype)), torch.cat(expected))
+
+
+def planned(runs, dtype):
+    arrays = paging.tile_arrays(runs) | {"pages": runs.pages}
     uploaded = {name: torch.tensor(values, dtype=torch.int32, device=DEVICE) for name, values in arrays.items()}
-    plan = paged_attention.plan(sequences, uploaded, dtype)
-    assert_close(paged_attention.paged_attention(qkv, cache, plan), torch.cat(expected))
+    return paging.plan(runs, uploaded, uploaded["pages"], dtype)
+
+
+@pytest.mark.parametrize(("page_size", "fold"), [(16, 4), (3, 1), (64, 3)])
+def test_cross_attention(dtype, page_size, fold):
+    """Each run is some queries, and the sizes of the items that they see."""
+    runs = [(2, []), (70, [65]), (1, [1, 200, 30]), (1, []), (3, [129, 7]), (1, [600])]
+    folding, free = paging.Folding(page_size, fold, 400 * page_size), iter(np.random.default_rng(0).permutation(400))
+    cache = torch.full((fold * folding.num_slots, 4, 24), torch.nan, dtype=dtype, device=DEVICE)
+    queries, entries, bounds, expected = random(sum(n for n, _ in runs), 6, 24, dtype=dtype), [], [0], []
+    for own, (_, sizes) in zip(queries.split([n for n, _ in runs]), runs, strict=True):
+        items = [random(size, 4, 24, dtype=dtype) for size in sizes]
+        for rows in (rows for item in items for rows in item.split(folding.page_rows)):
+            entries += next(free), len(rows)
+            cache[folding.slots(entries[-2], np.arange(len(rows))).tolist()] = rows
+        bounds.append(len(entries))
+        expected.append(attend(own, *torch.cat(items).chunk(2, 1)) if items else 0 * own.flatten(1).double())
+    lengths, num_places = np.array([n for n, _ in runs]), np.diff(bounds) // 2 * folding.page_rows
+    plan = planned(paging.CrossRuns(num_places, lengths, np.array(bounds[:-1]), np.array(entries), folding), dtype)
+    assert_close(paged_attention(queries, cache, plan), torch.cat(expected))
+
+
+def test_segments_that_see_other_rows(dtype):
+    lengths, keys, qkv = [70, 5, 0, 9], [(0, 75), (0, 70), (0, 1), (3, 80)], random(84, 6, 24, dtype=dtype)
+    parts = zip(qkv[:, :2].split(lengths), keys, strict=True)
+    expected = torch.cat([attend(own, *qkv[slice(*seen), 2:].chunk(2, 1)) for own, seen in parts])
+    assert_close(segment_attention(qkv, plan_segments(np.array(lengths), qkv.device, np.array(keys))), expected)
 
 
 @pytest.mark.parametrize("head_size", [12, 64, 72, 80])

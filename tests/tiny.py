@@ -13,13 +13,13 @@ from PIL import Image
 from inlaid import Video
 from inlaid.bench.shapes import write_tokenizer
 from inlaid.models.checkpoint import Checkpoint
-from inlaid.verify.reference import trace_reference
+from inlaid.verify.reference import follow_meta, trace_reference
 from inlaid.verify.reference_inputs import QWEN_VIDEO, Clip, reference_inputs
 
 QWEN_VL_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 VIDEO_FAMILIES = ("smolvlm2", *QWEN_VL_FAMILIES)
-VISION_FAMILIES = ("smolvlm", *VIDEO_FAMILIES)
-FAMILIES = ("llama", "qwen2", "qwen3", *VISION_FAMILIES)
+VISION_FAMILIES = ("smolvlm", *VIDEO_FAMILIES)  # whose images are inlaid
+FAMILIES = ("llama", "qwen2", "qwen3", "mllama", *VISION_FAMILIES)
 VOCAB_SIZE = 320
 # 5.17 rounds a Qwen2.5-VL slice's seconds down, and lets the text after a long clip reuse its positions.
 REFERENCE_KEEPS_TIME = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
@@ -33,7 +33,7 @@ THINKING = (310, 311)  # added tokens that aren't special, as in Qwen3
 EOS = SPECIAL["<|im_end|>"]
 MARKERS = {
     name: "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in name else "<image>" for name in VISION_FAMILIES
-}
+} | {"mllama": "<|image|>"}
 VIDEO_MARKERS = {name: QWEN_VIDEO if "qwen" in name else "<video>" for name in VIDEO_FAMILIES}
 
 TURNS = (
@@ -70,6 +70,16 @@ def make_config(name):
         )
     if name == "qwen3":
         return transformers.Qwen3Config(**DECODER, head_dim=24, tie_word_embeddings=True)
+    if name == "mllama":
+        rope = {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}
+        text = DECODER | {"num_hidden_layers": 7, "cross_attention_layers": [1, 5], "rope_parameters": rope}
+        vision = {"hidden_size": 32, "intermediate_size": 40, "attention_heads": 2, "num_hidden_layers": 3}
+        vision |= {"num_global_layers": 2, "intermediate_layers_indices": [1, 2], "vision_output_dim": 96}
+        return transformers.MllamaConfig(
+            text_config=text | {"bos_token_id": SPECIAL["<|endoftext|>"], "pad_token_id": 0},
+            vision_config=vision | {"image_size": 42, "patch_size": 14},
+            image_token_index=VOCAB_SIZE,
+        )
     if name.startswith("smolvlm"):
         vision = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
         return (transformers.Idefics3Config if name == "smolvlm" else transformers.SmolVLMConfig)(
@@ -101,20 +111,24 @@ def randomise(model, scale=1.0):
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
             parameter.normal_(0, 1 if "embed_tokens" in name else scale * parameter[0].numel() ** -0.5)
+        elif parameter.numel() == 1:  # a gate
+            parameter.uniform_(0.4, 1.2)
         else:
             parameter.normal_(float(name.endswith("weight")), 0.2)
 
 
 def make(name, folder):
     torch.manual_seed(0)
-    is_vision = name in VISION_FAMILIES
+    is_vision = name in MARKERS
     builder = transformers.AutoModelForImageTextToText if is_vision else transformers.AutoModelForCausalLM
     model = builder.from_config(make_config(name)).eval()
     randomise(model)
     if name == "qwen3":
         model.get_input_embeddings().weight.data *= 0.1  # it is the output layer too
     model.save_pretrained(folder, max_shard_size="200KB")
-    write_tokenizer(folder, VOCAB_SIZE, SPECIAL | dict(zip(("<think>", "</think>"), THINKING, strict=True)))
+    extra = {"<|image|>": VOCAB_SIZE} if name == "mllama" else {}
+    thinking = dict(zip(("<think>", "</think>"), THINKING, strict=True))
+    write_tokenizer(folder, VOCAB_SIZE + len(extra), SPECIAL | thinking | extra)
     added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
     edit_json(
         folder / "tokenizer.json", added_tokens=[each | {"special": each["id"] not in THINKING} for each in added]
@@ -125,6 +139,10 @@ def make(name, folder):
     images = None
     if name in QWEN_VL_FAMILIES:
         images = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 28 * 28, "longest_edge": 28 * 28 * 64})
+    elif name == "mllama":
+        images = transformers.MllamaImageProcessorPil(size={"height": 42, "width": 42})
+        edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>")
+        follow_meta(model, [2, 3])
     elif is_vision:
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     if images:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from inlaid.errors import EngineError, InvalidRequest
 from inlaid.gc_pause import gc_paused
-from inlaid.outputs import CompletionOutput, Logprob, RequestOutput
-from inlaid.parts import Embeds, Image, Video
+from inlaid.outputs import CompletionOutput, Logprob, RequestOutput, Segment, Transcription
+from inlaid.parts import Audio, Embeds, Image, Video
 from inlaid.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "Audio",
     "CompletionOutput",
     "Embeds",
     "Encoder",
@@ -29,6 +30,8 @@ __all__ = [
     "Model",
     "RequestOutput",
     "SamplingParams",
+    "Segment",
+    "Transcription",
     "Video",
     "get_model_class",
     "register_model",

@@ -8,6 +8,7 @@ from inlaid.errors import check_boolean, check_integer, check_mapping, check_num
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DEFAULT_SPEECH_MODEL = "openai/whisper-base"
 MAX_ITEMS = 1024
 
 
@@ -41,6 +42,7 @@ class EngineConfig:
     )
     max_image_pixels: int = _option(2**28, "Most pixels in an image or a frame, before it is resized.")
     max_video_seconds: int = _option(4 * 3600, "The longest video file.")
+    max_audio_seconds: int = _option(4 * 3600, "The longest recording.")
     seed: int | None = _option(None, "Seeds the requests that have no seed of their own.")
     quantization: str | None = _option(None)
     kv_cache_dtype: str = _option("auto")
@@ -92,3 +94,7 @@ class Capacity:
     num_media_rows: int
     num_pages: int
     page_size: int
+    cross_page_rows: int = 0  # an attended item's rows in a page, if the model has such items
+
+    def count_cross_pages(self, num_rows: int) -> int:
+        return -(-num_rows // self.cross_page_rows)

@@ -49,7 +49,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Update]:
         step = self.scheduler.schedule()
-        launched = self.runner.launch(step) if step.chunks else None
+        launched = self.runner.launch(step) if step.chunks or step.encode else None
         updates = self._fail(step, launched.failed_media) if launched and launched.failed_media else []
         previous, self._in_flight = self._in_flight, None
         if launched and launched.awaits_masks:
@@ -97,7 +97,7 @@ class Engine:
     def _fail(self, step: Step, reasons: dict[bytes, str]) -> list[Update]:
         updates = []
         for request in self.scheduler.retract(step, reasons):
-            span = next(span for span in request.prompt.spans if span.media.key in reasons)
+            span = next(span for span in request.prompt.places if span.media.key in reasons)
             item = f"The {span.media.label} at position {span.start}"
             error = f"{item} could not be encoded: {reasons[span.media.key]}"
             updates.append(self._finish(request, Update(request.id, finish_reason="error", error=error)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inlaid.prompt import Media, Prompt, Span
+from inlaid.prompt import Media, Prompt, Span, View
 
 
 class Inlay(NamedTuple):
@@ -19,12 +19,26 @@ class Inlay(NamedTuple):
     cache: bool = True
 
 
-Piece = str | np.ndarray | Inlay  # text is tokenised together with the text beside it
+class Attended(NamedTuple):
+    """An item that what follows attends to, until the next. Items with nothing between them are seen together."""
+
+    media: Media
+    marker: tuple[int, ...] = ()  # the token that stands for it, if any
 
 
-def lay_out(root_key: bytes, pieces: Sequence[np.ndarray | Inlay]) -> Prompt:
+Piece = str | np.ndarray | Inlay | Attended  # text is tokenised together with the text beside it
+
+
+def count_rows(pieces: Sequence[Piece]) -> int:
+    """Of the items among them."""
+    inlaid = sum(len(piece.rows or range(piece.media.num_rows)) for piece in pieces if isinstance(piece, Inlay))
+    return inlaid + sum(piece.media.num_rows for piece in pieces if isinstance(piece, Attended))
+
+
+def lay_out(root_key: bytes, pieces: Sequence[np.ndarray | Inlay | Attended]) -> Prompt:
     runs: list[np.ndarray] = [np.zeros(0, np.int32)]
     spans: list[Span] = []
+    views: list[View] = []
     shifts: list[tuple[Span, np.ndarray, float]] = []
     length, num_cacheable = 0, None
     for piece in pieces:
@@ -36,10 +50,15 @@ def lay_out(root_key: bytes, pieces: Sequence[np.ndarray | Inlay]) -> Prompt:
             if not piece.cache and num_cacheable is None:
                 num_cacheable = length
             piece = np.broadcast_to(piece.stand_in, len(rows))
+        elif isinstance(piece, Attended):
+            is_adjacent = views and views[-1].start + views[-1].length == length
+            views.append(View(length, len(piece.marker), piece.media, views[-1].since if is_adjacent else len(views)))
+            piece = np.array(piece.marker, np.int32)
         runs.append(piece)
         length += len(piece)
     positions, delta = _positions(length, shifts) if shifts else (None, 0)
-    return Prompt(root_key, np.concatenate(runs).astype(np.int32), tuple(spans), positions, delta, num_cacheable)
+    token_ids = np.concatenate(runs).astype(np.int32)
+    return Prompt(root_key, token_ids, tuple(spans), positions, delta, num_cacheable, tuple(views))
 
 
 def _positions(length: int, shifts: Sequence[tuple[Span, np.ndarray, float]]) -> tuple[np.ndarray, float]:

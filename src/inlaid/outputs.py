@@ -32,3 +32,22 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     disaggregated_params: None = None  # a request runs in one engine, so there is nothing to hand off
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Some of a transcription, with its place in the recording in seconds."""
+
+    start: float
+    end: float
+    text: str  # with the space before it, if its language has one
+    token_ids: list[int]
+    finish_reason: str  # "length" if the model ran out of positions even on a few seconds, as when it repeats itself
+
+
+@dataclass(kw_only=True)
+class Transcription:
+    text: str
+    language: str  # its code, such as "en"
+    duration: float  # in seconds
+    segments: list[Segment]

@@ -27,6 +27,18 @@ class Video:
 
 
 @dataclass(frozen=True, eq=False)
+class Audio:
+    """A path, a URL or bytes, of a sound or of a video that has one; or an array of samples at `sample_rate`.
+
+    An array with no `sample_rate` is taken to be at 16 kHz.
+    """
+
+    source: Any
+    _: KW_ONLY
+    sample_rate: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Embeds:
     """[rows, hidden] floats that take the place of tokens' embeddings.
 

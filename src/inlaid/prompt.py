@@ -19,6 +19,7 @@ class Modality(IntEnum):
     VIDEO = 2
     EMBEDDING = 3  # a caller's rows, in place of tokens' embeddings
     CUSTOM = 4  # for an encoder from outside the package
+    AUDIO = 5
 
     @property
     def label(self) -> str:
@@ -95,6 +96,16 @@ class Span:
         return slice(self.first_row, self.first_row + self.length)
 
 
+@dataclass(frozen=True, slots=True)
+class View:
+    """An item that is attended to. From `start` to the next view, rows see the items of views `since` to this one."""
+
+    start: int
+    length: int  # of its marker, a token that the model does read: 1 or 0
+    media: Media
+    since: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
     root_key: bytes  # of the model and the cache salt; every other key descends from it
@@ -103,6 +114,7 @@ class Prompt:
     positions: np.ndarray | None = None  # float32 [tokens, 3], where they aren't 0..n on every axis
     position_delta: float = 0.0  # a generated token's position is its index plus this
     num_cacheable: int | None = None  # if set, pages with any later position get no key
+    views: tuple[View, ...] = ()
 
     def __post_init__(self) -> None:
         end = 0
@@ -111,6 +123,11 @@ class Prompt:
             if not in_item or span.start < end or span.end > len(self):
                 raise ValueError(f"The span at {span.start} overlaps another, or leaves its prompt or its item.")
             end = span.end
+        end = 0
+        for index, view in enumerate(self.views):
+            if not (end <= view.start <= len(self) - view.length and 0 <= view.since <= index):
+                raise ValueError(f"The view at {view.start} is out of order, or leaves its prompt.")
+            end = view.start + view.length
         self.token_ids.flags.writeable = False
         if self.positions is not None:
             if self.positions.shape != (len(self), 3):
@@ -131,6 +148,18 @@ class Prompt:
                 return
             yield Span(first, last - first, span.media, span.first_row + first - span.start)
 
+    def views_between(self, start: int, end: int) -> Iterator[tuple[int, int, range]]:
+        """Cuts positions `start` to `end` into runs, each with the views that it sees. The last view never ends."""
+        while start < end:
+            following = bisect_right(self.views, start, key=lambda view: view.start)
+            last = min(end, self.views[following].start) if following < len(self.views) else end
+            yield start, last, range(self.views[following - 1].since if following else 0, following)
+            start = last
+
+    @property
+    def places(self) -> list[Span | View]:
+        return [*self.spans, *self.views]
+
     def positions_between(self, start: int, end: int) -> np.ndarray:
         """float32 [end - start, 3]. The range may run on into generated tokens."""
         positions = np.empty((end - start, 3), np.float32)
@@ -141,21 +170,22 @@ class Prompt:
         return positions
 
     def is_text(self) -> np.ndarray:
-        """For each position, whether its token id is what the model reads there."""
+        """For each position, whether it holds text, and not an item's row or marker."""
         mask = np.ones(len(self), bool)
-        for span in self.spans:
-            mask[span.start : span.end] = False
+        for place in self.places:
+            mask[place.start : place.start + place.length] = False
         return mask
 
 
-_ROW_IDENTITY = np.dtype([("token_or_row", np.int32), ("item", f"V{KEY_BYTES}"), ("shift", np.float32, 3)])
+_KEY = f"V{KEY_BYTES}"
+_ROW_IDENTITY = np.dtype([("token_or_row", np.int32), ("item", _KEY), ("seen", _KEY), ("shift", np.float32, 3)])
 
 
 def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int], page_size: int) -> None:
     """Add the keys of the full pages of `token_ids`, the prompt and its output, that `keys` lacks.
 
-    A key covers the page before it and, for each row, its positions and its token or its (item, row). Ready rows
-    are covered by their own bytes, so two tensors that begin alike share pages.
+    A key covers the page before it and, for each row, its positions and its token or its (item, row), and the items
+    that it sees. Ready rows are covered by their own bytes, so two tensors that begin alike share pages.
     """
     num_tokens = len(token_ids) if prompt.num_cacheable is None else prompt.num_cacheable
     start, end = len(keys) * page_size, num_tokens // page_size * page_size
@@ -171,6 +201,9 @@ def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int]
         covered["item"] = np.void(
             digest(f"{media.label} {media.data.shape[1]}".encode()) if media.is_ready else media.key
         )
+    for first, last, seen in prompt.views_between(start, end):
+        if seen:
+            rows["seen"][first - start : last - start] = np.void(digest(*(prompt.views[n].media.key for n in seen)))
     if prompt.positions is not None:
         rows["shift"] = prompt.positions_between(start, end) - np.arange(start, end)[:, None]
     for first, page in zip(range(start, end, page_size), rows.reshape(-1, page_size), strict=True):

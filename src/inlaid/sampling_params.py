@@ -133,3 +133,4 @@ class Sampling:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     grammar: str = ""
+    never_first: tuple[int, ...] = ()

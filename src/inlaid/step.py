@@ -1,10 +1,17 @@
 """Plain data: what the scheduler tells the runner, what comes back, and what the engine passes on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from inlaid.prompt import Media, Prompt
 from inlaid.sampling_params import Sampling
+
+
+class CrossTable(NamedTuple):
+    """Where the keys of a prompt's views are."""
+
+    entries: bytes = b""  # int32 pairs: a page, and the keys in it
+    bounds: Sequence[int] = (0,)  # view `i` has the entries from `bounds[i]` to `bounds[i + 1]`
 
 
 class Chunk(NamedTuple):
@@ -21,6 +28,7 @@ class Chunk(NamedTuple):
     pages: bytes  # int32
     samples: bool  # whether it reaches the end of its sequence
     scored: range  # positions whose next prompt token wants a log-probability
+    cross: CrossTable = CrossTable()
 
 
 class Admission(NamedTuple):
@@ -37,6 +45,7 @@ class Step(NamedTuple):
     admitted: Sequence[Admission] = ()
     encode: Sequence[Media] = ()
     drop: Sequence[bytes] = ()  # keys of encoded items to forget, before encoding
+    cross_pages: Mapping[bytes, Sequence[int]] = {}  # for those of `encode` that are attended to: where their keys go
 
 
 class Scores(NamedTuple):

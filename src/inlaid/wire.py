@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inlaid.prompt import Media, Modality, Prompt, Span
+from inlaid.prompt import Media, Modality, Prompt, Span, View
 from inlaid.request import Request
 from inlaid.sampling_params import Sampling
 
@@ -54,13 +54,14 @@ def receive(link: socket.socket) -> Any:
 def pack_requests(requests: Sequence[Request]) -> Any:
     """The `n` answers to one prompt."""
     prompt = requests[0].prompt
-    items = {media: index for index, media in enumerate(dict.fromkeys(span.media for span in prompt.spans))}
+    items = {media: index for index, media in enumerate(dict.fromkeys(each.media for each in prompt.places))}
     return (
         [
             (each.modality, each.key, each.data, each.grid, each.num_rows, each.num_patches, each.encoder)
             for each in items
         ],
         [(span.start, span.length, items[span.media], span.first_row) for span in prompt.spans],
+        [(view.start, view.length, items[view.media], view.since) for view in prompt.views],
         (prompt.root_key, prompt.token_ids, prompt.positions, prompt.position_delta, prompt.num_cacheable),
         requests[0].page_keys,
         [(request.id, request.name, asdict(request.sampling)) for request in requests],
@@ -68,10 +69,11 @@ def pack_requests(requests: Sequence[Request]) -> Any:
 
 
 def unpack_requests(packed: Any) -> list[Request]:
-    items, places, (root_key, token_ids, *rest), page_keys, answers = packed
+    items, places, sights, (root_key, token_ids, positions, delta, num_cacheable), page_keys, answers = packed
     media = [Media(Modality(kind), key, data, tuple(grid), *sizes) for kind, key, data, grid, *sizes in items]
     spans = tuple(Span(start, length, media[index], first_row) for start, length, index, first_row in places)
-    prompt = Prompt(root_key, token_ids, spans, *rest)
+    views = tuple(View(start, length, media[index], since) for start, length, index, since in sights)
+    prompt = Prompt(root_key, token_ids, spans, positions, delta, num_cacheable, views)
     return [
         Request(request_id, name, prompt, msgspec.convert(sampling, Sampling), page_keys.copy())
         for request_id, name, sampling in answers

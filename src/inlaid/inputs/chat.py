@@ -9,15 +9,16 @@ from typing import Any
 
 from inlaid.config import Access
 from inlaid.errors import InvalidRequest, Naming, brief, check_mapping
-from inlaid.inputs.forms import Forms, Part
+from inlaid.inputs.forms import PART_CLASSES, Forms, Part
 from inlaid.inputs.items import Item
 from inlaid.inputs.payloads import read_tensor
+from inlaid.inputs.sounds import as_audio
+from inlaid.inputs.sources import decode_base64
 from inlaid.inputs.tokenizer import PromptTokenizer
 from inlaid.models.checkpoint import Checkpoint
-from inlaid.parts import Embeds, Image, Video
+from inlaid.parts import Audio, Embeds, Image, Video
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-PART_CLASSES = {"image": Image, "video": Video}
 SUFFIXES = ("", "_url", "_pil", "_embeds")  # of a part's type: Hugging Face's, OpenAI's, and two of vLLM's
 
 
@@ -31,7 +32,9 @@ class ChatTemplate:
 
     def render(self, messages: Any, tools: Any, template_kwargs: Any) -> list[Part]:
         if not self._template:
-            raise InvalidRequest("This model has no chat template. Use generate() with a plain prompt.")
+            is_speech = any(reader.is_required for reader in self._forms.readers.values())
+            advice = "transcribe(), or /v1/audio/transcriptions" if is_speech else "generate() with a plain prompt"
+            raise InvalidRequest(f"This model has no chat template. Use {advice}.")
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidRequest(f"A conversation must be a list of one or more messages, not {brief(messages)}.")
         if tools and "tools" not in str(self._template):
@@ -76,6 +79,8 @@ class ChatTemplate:
         return {**self._escape(plain), "content": self._content(parts)}
 
     def _content(self, parts: Sequence[str | Item]) -> str | list[dict[str, str]]:
+        if "is string" in str(self._template) and self._takes_parts and all(isinstance(each, str) for each in parts):
+            return "".join(map(self._spell, parts))  # Llama's would print a system message's list as Python does
         if not self._takes_parts:
             runs = groupby(parts, key=lambda part: isinstance(part, str))
             return "".join(("\n" if is_text else "").join(map(self._spell, run)) for is_text, run in runs)
@@ -94,7 +99,7 @@ class ChatTemplate:
     def _part(self, part: Any, name: str) -> str | Item:
         if isinstance(part, str):
             return part
-        if isinstance(part, Image | Video | Embeds):
+        if isinstance(part, Image | Video | Audio | Embeds):
             return self._forms.item(part, name)
         given = check_mapping(name, part)
         fields = {key: value for key, value in given.items() if value is not None and key != "cache_control"}
@@ -107,6 +112,13 @@ class ChatTemplate:
             raise InvalidRequest(f"{name}.uuid must be a string, not {type(uuid).__name__}.")
         if kind == "prompt_embeds":
             return Item(None, Embeds(self._decoded(check_mapping(name, fields, ["data"]).get("data"), name)), name)
+        if kind == "input_audio":  # the stated format is ignored, as a data URL's is
+            data = check_mapping(f"{name}.input_audio", fields.pop(kind, None), ("data", "format")).get("data")
+            with Naming(name):
+                is_bare = isinstance(data, str) and not data.startswith("data:")
+                if not isinstance(data, str | None):
+                    raise InvalidRequest(f"its data must be base64 text, not {type(data).__name__}")
+                kind, fields["audio"] = "audio", decode_base64(data) if is_bare and data else data
         modalities = [*PART_CLASSES, *self._forms.readers]
         modality = next((each for each in modalities for suffix in SUFFIXES if kind == each + suffix), None)
         if modality is None:
@@ -116,11 +128,14 @@ class ChatTemplate:
         value = next((fields.pop(key) for key in (kind, "url", "path") if key in fields), None)
         if is_encoded:
             value = self._decoded(value, name)
-        if modality in PART_CLASSES and not is_encoded and not isinstance(value, Image | Video):
-            if isinstance(value, Mapping):
+        if modality in PART_CLASSES and not is_encoded and not isinstance(value, PART_CLASSES[modality]):
+            if isinstance(value, Mapping) and "array" not in value:
                 fields |= {key: each for key, each in value.items() if each is not None}
                 value = fields.pop("url", None)
-            value = PART_CLASSES[modality](value, detail=fields.pop("detail", None) or "auto")
+            if modality == "audio":
+                value = as_audio(value)
+            else:
+                value = PART_CLASSES[modality](value, detail=fields.pop("detail", None) or "auto")
         options = check_mapping(name, fields, () if is_encoded else reader.option_names)
         return Item(reader, value, f"{modality.capitalize()} at {name}", is_encoded, options, uuid)
 

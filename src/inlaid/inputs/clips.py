@@ -3,19 +3,16 @@
 import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from inlaid.cancellation import check_wanted
 from inlaid.errors import InvalidRequest
+from inlaid.inputs.containers import decoded, open_track, packets_of
 from inlaid.inputs.images import check_pixels, decode_image, has_open_scale
 
-# FFmpeg's other formats include playlists, which would make it open files and URLs of their choosing.
-FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,h264,hevc,mpegvideo,m4v,ivf,yuv4mpegpipe"
 INDEXED_FORMATS = ("mov", "matroska")  # their packets carry true presentation times
 MIN_GRID_RATE, MAX_GRID_RATE = 30, 240  # of the steady rate that stands in for a varying one
 MAX_JITTER = 0.02  # seconds
@@ -66,7 +63,7 @@ class VideoFile:
         self, file: BinaryIO, max_seconds: float = math.inf, max_pixels: float = math.inf, *, trust_index: bool = True
     ) -> None:
         self._file, self._max_seconds, self._max_pixels = file, max_seconds, max_pixels
-        with self._open() as (container, stream):
+        with open_track(self._file, "video") as (container, stream):
             self._check_length((container.duration or 0) / 1e6, 0)
             self._aspect = float(stream.sample_aspect_ratio or 1)
             self.size = self._shown_size(stream.codec_context.width, stream.codec_context.height)
@@ -90,7 +87,7 @@ class VideoFile:
         """`indices` are in order, and may repeat."""
         shown = np.searchsorted(self._times, (np.array(indices) + 0.5 * self._is_steady) / self.frame_rate + 1e-6) - 1
         wanted, repeats = np.unique(shown, return_counts=True)
-        with self._open() as (container, stream):
+        with open_track(self._file, "video") as (container, stream):
             found = (
                 self._by_index(container, stream, wanted) if self._is_indexed else _by_count(container, stream, wanted)
             )
@@ -101,30 +98,10 @@ class VideoFile:
                 turn = turn if index else _turn(frame)
                 yield from [self._picture(frame, turn)] * count
 
-    @contextmanager
-    def _open(self) -> Iterator[tuple[Any, Any]]:
-        import av
-
-        # Later versions never refuse a title that isn't UTF-8, and have no such option.
-        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-        self._file.seek(0)
-        try:
-            with av.open(self._file, "r", options={"format_whitelist": FORMATS}, **lenient) as container:
-                streams = [
-                    each for each in container.streams.video if not each.disposition.attached_pic & each.disposition
-                ]
-                if not streams or streams[0].codec_context is None:
-                    raise InvalidRequest("it has no video track that can be decoded")
-                streams[0].codec_context.thread_type = "AUTO"
-                yield container, streams[0]
-        except (av.FFmpegError, OSError) as error:
-            reason = error.strerror or str(error)
-            raise InvalidRequest(f"it is corrupt, truncated or not a video in a supported format: {reason}") from error
-
     def _scan_packets(self, container: Any, stream: Any) -> tuple[Any, int]:
         """The frames' stamps and the last one's length. Notes, in decoding order, what `_by_index` needs."""
         stamps, flags, last = array("q"), array("b"), (-(2**63), 0)
-        for packet in _packets(container, stream):
+        for packet in packets_of(container, stream):
             if packet.pts is None:
                 return (), 0
             stamps.append(packet.pts)
@@ -137,8 +114,8 @@ class VideoFile:
 
     def _scan_frames(self) -> tuple[Any, int]:
         stamps, length, offset = array("q"), 0, 0
-        with self._open() as (container, stream):
-            for frame in _decoded(stream, _packets(container, stream)):
+        with open_track(self._file, "video") as (container, stream):
+            for frame in decoded(stream, packets_of(container, stream)):
                 stamp = frame.pts or 0
                 if stamps and (stamps[-1] - stamp - offset) * float(stream.time_base) > 1:  # two recordings, joined
                     offset = stamps[-1] + length - stamp
@@ -170,9 +147,9 @@ class VideoFile:
         for stamp, packet in zip(stamps, order[np.searchsorted(self._packet_stamps[order], stamps)], strict=True):
             usable = self._keyframes[(self._keyframes <= packet) & (key_stamps <= stamp)]
             needed[usable[-1] if len(usable) else 0 : packet + 1] = True
-        packets, due, done = _packets(container, stream), stamps.tolist()[::-1], 0
+        packets, due, done = packets_of(container, stream), stamps.tolist()[::-1], 0
         for start, end in np.flatnonzero(np.diff(needed, prepend=False, append=False)).reshape(-1, 2).tolist():
-            for frame in _decoded(stream, islice(packets, start - done, end - done)):
+            for frame in decoded(stream, islice(packets, start - done, end - done)):
                 if due and frame.pts == due[-1]:
                     due.pop()
                     yield frame
@@ -195,29 +172,9 @@ class VideoFile:
         return picture if turn is None else picture.transpose(turn)
 
 
-def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    kind, end = container.format.name, 0.0
-    for packet in container.demux():
-        check_wanted()
-        end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
-        if packet.size and packet.stream.index == stream.index:
-            if packet.is_corrupt and kind != "mpegts":  # where it marks a join, or a glitch in a broadcast
-                raise InvalidRequest("it is corrupt or truncated")
-            yield packet
-    # These end without an error wherever they are cut.
-    if kind.startswith(("matroska", "flv")) and (stated := (container.duration or 0) / 1e6) > 1.05 * end + 1:
-        raise InvalidRequest(f"it is truncated: it ends after {end:.1f} of its {stated:.1f} seconds")
-
-
-def _decoded(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
-    for packet in packets:
-        yield from stream.decode(packet)
-    yield from stream.decode(None)
-
-
 def _by_count(container: Any, stream: Any, wanted: np.ndarray) -> Iterator[Any]:
     numbers = set(wanted.tolist())
-    return (frame for index, frame in enumerate(_decoded(stream, _packets(container, stream))) if index in numbers)
+    return (frame for index, frame in enumerate(decoded(stream, packets_of(container, stream))) if index in numbers)
 
 
 def _turn(frame: Any) -> Image.Transpose | None:

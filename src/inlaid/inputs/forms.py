@@ -1,7 +1,7 @@
 """Reduces every form of prompt to one: a list of text, token ids and items."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -12,13 +12,15 @@ from PIL import Image as pillow
 from inlaid.errors import InvalidRequest, Naming, brief, check_mapping
 from inlaid.inputs.embeddings import split_joined
 from inlaid.inputs.items import Item
+from inlaid.inputs.sounds import is_samples_and_rate
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
-from inlaid.parts import Embeds, Image, Video
+from inlaid.parts import Audio, Embeds, Image, Video
 from inlaid.prompt import Media, Modality
 
 Part = str | np.ndarray | Item
 
+PART_CLASSES: dict[str, Any] = {"image": Image, "video": Video, "audio": Audio}
 FORMS = ("prompt", "prompt_token_ids", "parts", "prompt_embeds")
 MEDIA_KEYS = ("multi_modal_data", "multi_modal_embeddings")
 PROMPT_KEYS = (*FORMS, *MEDIA_KEYS, "prompt_table", "mm_processor_kwargs", "cache_salt")
@@ -33,6 +35,9 @@ class Forms:
     ) -> None:
         self.readers, self._read_rows = readers, read_rows
         self._vocab_size = checkpoint.vocab_size
+        self._extra_ids = {
+            each.placeholder_id for each in readers.values() if (each.placeholder_id or 0) >= self._vocab_size
+        }
         self._merge = getattr(getattr(checkpoint.config, "vision_config", None), "spatial_merge_size", 1)
         self._tokenizer = checkpoint.tokenizer.backend_tokenizer
         self._spare_readers = {
@@ -50,10 +55,12 @@ class Forms:
             raise InvalidRequest(f"The prompt has {brief(modality)} input, but this model takes {takes}.{advice}")
         return reader
 
-    def item(self, part: Image | Video | Embeds, name: str) -> Item:
+    def item(self, part: Image | Video | Audio | Embeds, name: str) -> Item:
         if isinstance(part, Embeds):
             return Item(None, part, name)
-        return Item(self.reader("image" if isinstance(part, Image) else "video"), part, name)
+        return Item(
+            self.reader(next(name for name, kind in PART_CLASSES.items() if isinstance(part, kind))), part, name
+        )
 
     def parts_of(self, prompt: Mapping[str, Any]) -> list[Part]:
         given = [name for name in FORMS if prompt.get(name) is not None]
@@ -73,15 +80,17 @@ class Forms:
                 raise InvalidRequest(f"'prompt' must be a string, not {type(prompt[form]).__name__}.")
             return self.fill(prompt[form], items)
         if table is None:
-            return self.fill(self._token_ids(prompt[form], form), items)
+            return self.fill(self._token_ids(prompt[form], form, extra_ids=self._extra_ids), items)
         with Naming("prompt_table"):
             rows = self._read_rows(table)
-        parts = self.fill(self._token_ids(prompt[form], form, len(rows)), items)
+        parts = self.fill(self._token_ids(prompt[form], form, len(rows)), items, has_table=True)
         return [
             each for part in parts for each in (self._gather(part, rows) if isinstance(part, np.ndarray) else [part])
         ]
 
-    def fill(self, prompt: str | np.ndarray, items: Sequence[Item], embeds_placeholder: str = "") -> list[Part]:
+    def fill(
+        self, prompt: str | np.ndarray, items: Sequence[Item], embeds_placeholder: str = "", *, has_table: bool = False
+    ) -> list[Part]:
         """Put each item in its placeholder's place. This is the only time that placeholders are looked for."""
         queues: dict[Reader | None, list[Item]] = {reader: [] for reader in self.readers.values()}
         for item in items:
@@ -89,7 +98,11 @@ class Forms:
         places: list[tuple[int, int, Item]] = []
         for reader, queue in queues.items():
             spelling = reader.placeholder if reader else embeds_placeholder
-            if isinstance(prompt, str):
+            if not spelling:
+                found = [(0, 0)] * len(queue)
+            elif has_table and reader and reader.placeholder_id in self._extra_ids:  # that id is a row of the table
+                found = []
+            elif isinstance(prompt, str):
                 found = [match.span() for match in re.finditer(re.escape(spelling), prompt)]
             else:
                 token_id = reader and reader.placeholder_id
@@ -128,7 +141,7 @@ class Forms:
         parts: list[Part] = []
         for index, part in enumerate(given):
             name = f"parts[{index}]"
-            if isinstance(part, Image | Video | Embeds):
+            if isinstance(part, Image | Video | Audio | Embeds):
                 parts.append(self.item(part, name))
             elif isinstance(part, str):
                 with Naming(name):
@@ -137,7 +150,7 @@ class Forms:
                 parts.append(self._token_ids(part, name))
             else:
                 raise InvalidRequest(
-                    f"{name} must be text, token ids, Image, Video or Embeds, not {type(part).__name__}."
+                    f"{name} must be text, token ids, Image, Video, Audio or Embeds, not {type(part).__name__}."
                 )
         return self._with_markers(parts, add=True)
 
@@ -181,13 +194,15 @@ class Forms:
                 parts.append(run)
         return parts
 
-    def _token_ids(self, given: Any, name: str, num_table_rows: int = 0) -> np.ndarray:
+    def _token_ids(self, given: Any, name: str, num_table_rows: int = 0, extra_ids: Collection[Any] = ()) -> np.ndarray:
         token_ids = given.tolist() if isinstance(given, np.ndarray | torch.Tensor) else given
         if not isinstance(token_ids, list | tuple | range):
             raise InvalidRequest(f"{name} must be a list of integers, not {type(given).__name__}.")
         size, end = self._vocab_size, self._vocab_size + num_table_rows
         for position, token_id in enumerate(token_ids):
-            if not (type(token_id) is int or isinstance(token_id, np.integer)) or not 0 <= token_id < end:
+            if not (type(token_id) is int or isinstance(token_id, np.integer)) or not (
+                0 <= token_id < end or token_id in extra_ids
+            ):
                 table = f" and the prompt_table of {num_table_rows} rows" if num_table_rows else ""
                 raise InvalidRequest(
                     f"Token id {brief(token_id)} at position {position} is outside the vocabulary of {size}{table}: "
@@ -200,5 +215,7 @@ def _as_items(modality: str, given: Any, is_encoded: bool) -> Sequence[Any]:
     """One item may come without its list, even a video that is itself a list of frames."""
     if not isinstance(given, list | tuple):
         return [] if given is None else [given]
+    if modality == "audio" and not is_encoded and (is_samples_and_rate(given) or (given and type(given[0]) is float)):
+        return [given]
     is_frame = given and (isinstance(given[0], pillow.Image) or getattr(given[0], "ndim", 4) < 4)
     return [given] if modality == "video" and is_frame and not is_encoded else given

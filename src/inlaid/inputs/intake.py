@@ -18,7 +18,7 @@ from inlaid.inputs.forms import PROMPT_KEYS, Forms, Part
 from inlaid.inputs.items import Item, ItemLoader
 from inlaid.inputs.named import NamedItems
 from inlaid.inputs.tokenizer import PromptTokenizer
-from inlaid.layout import Inlay, Piece, lay_out
+from inlaid.layout import Attended, Inlay, Piece, count_rows, lay_out
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Layers, Reader, options_by_reader
 from inlaid.prompt import Prompt, digest
@@ -38,14 +38,17 @@ class Intake:
         access: Access,
     ) -> None:
         self._model_key, self._max_model_len = checkpoint.key, capacity.max_model_len
-        self._readers = readers
+        self._readers, self._capacity = readers, capacity
+        self._start_token = next((each.start_token for each in readers.values() if each.start_token is not None), None)
         self._decoders = threading.Semaphore(NUM_DECODERS)
         self._default_options = options_by_reader(readers, config.mm_processor_kwargs)
         hidden_size = checkpoint.config.get_text_config().hidden_size
         self._loader = ItemLoader(config, capacity, hidden_size, dtype, access)
         self._named, self._item_limits = NamedItems(access), config.limit_mm_per_prompt or {}
         self._forms = Forms(checkpoint, readers, self._loader.rows)
-        self._tokenizer = PromptTokenizer(checkpoint.tokenizer, [reader.placeholder for reader in readers.values()])
+        self._tokenizer = PromptTokenizer(
+            checkpoint.tokenizer, [each.placeholder for each in readers.values() if each.placeholder]
+        )
         self._chat = ChatTemplate(checkpoint, self._tokenizer, self._forms, access)
 
     def from_chat(
@@ -65,7 +68,10 @@ class Intake:
             raise InvalidRequest(f"A prompt must be a string or a dict, not {type(prompt).__name__}.")
         prompt = check_mapping("The prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, PROMPT_KEYS)
         parts = self._forms.parts_of(prompt)
-        begins_with_text = isinstance(next(iter(prompt.get("parts") or ()), prompt.get("prompt")), str)
+        given = prompt.get("parts") or [prompt.get("prompt")]
+        if self._start_token is not None:  # it goes behind any leading items
+            given = [part for part in parts if not isinstance(part, Item)][:1] or [""]
+        begins_with_text = isinstance(given[0], str)
         options, salt = prompt.get("mm_processor_kwargs"), prompt.get("cache_salt")
         return self._build(parts, options, salt, add_special_tokens=begins_with_text)
 
@@ -89,7 +95,22 @@ class Intake:
         for modality, count in Counter(item.reader.name for item in items if item.reader).items():
             if count > (limit := self._item_limits.get(modality, MAX_ITEMS)):
                 raise InvalidRequest(f"The prompt has {count} {modality}s, and limit_mm_per_prompt allows {limit}.")
+        for name, reader in self._readers.items():
+            if reader.is_required and (count := sum(item.reader is reader for item in items)) != 1:
+                raise InvalidRequest(f"This model needs exactly one {name} item in a prompt, and this has {count}.")
         pieces: list[Piece] = []
+        num_pages = 0
+
+        def count_in(item: Item, num_rows: int) -> None:
+            nonlocal num_tokens, num_pages
+            if item.reader and item.reader.most_attended_rows:
+                num_pages += self._capacity.count_cross_pages(num_rows)
+                if num_pages >= self._capacity.num_pages:
+                    raise InvalidRequest("The prompt's media need more than the whole KV cache (kv_cache_tokens).")
+            else:
+                num_tokens += num_rows
+                self._check_length(num_tokens, "at least ")
+
         with ExitStack() as files:
             opened = []
             for item in items:
@@ -97,20 +118,21 @@ class Intake:
                 check_wanted()
                 with Naming(item.name):
                     opened.append(self._loader.open(self._named.resolve(item, root_key), layers, root_key, files))
-                num_tokens += opened[-1].num_rows
-                self._check_length(num_tokens, "at least ")
+                count_in(item, opened[-1].num_rows)
             opened.reverse()  # each is let go of once it is decoded
             for part in parts:
                 if isinstance(part, Item):
+                    is_counted = opened[-1].num_rows > 0
                     with Naming(part.name), nullcontext() if opened[-1].is_decoded else self._decoders:
                         check_wanted()
-                        pieces += opened.pop().decode()
+                        pieces += (own := opened.pop().decode())
+                    if not is_counted:
+                        count_in(part, count_rows(own))
                 else:
                     pieces.append(part)
         return pieces
 
-    def _tokenise(self, pieces: Sequence[Piece], add_special_tokens: bool) -> list[np.ndarray | Inlay]:
-        opening, closing = self._tokenizer.special_edges if add_special_tokens else ([], [])
+    def _tokenise(self, pieces: Sequence[Piece], add_special_tokens: bool) -> list[np.ndarray | Inlay | Attended]:
         runs: list[Any] = []
         for is_text, group in groupby(pieces, key=lambda piece: isinstance(piece, str)):
             if is_text:
@@ -118,6 +140,11 @@ class Intake:
                 runs.append(np.array(self._tokenizer.encode(text, begins_prompt=not runs), np.int32))
             else:
                 runs += group
+        if not add_special_tokens:
+            return runs
+        if self._start_token is not None:
+            return _with_start(runs, self._start_token)
+        opening, closing = self._tokenizer.special_edges
         return [np.array(opening, np.int32), *runs, np.array(closing, np.int32)]
 
     def _check_length(self, num_tokens: int, qualifier: str = "") -> None:
@@ -126,3 +153,14 @@ class Intake:
                 f"The prompt is too long: it has {qualifier}{num_tokens} tokens, and max_model_len is "
                 f"{self._max_model_len}, the output included."
             )
+
+
+def _with_start(runs: list[Any], token_id: int) -> list[Any]:
+    """Unless the caller has placed it, it goes behind the leading items, which it then sees."""
+    if any(token_id in run for run in runs if isinstance(run, np.ndarray)):
+        return runs
+    at = next(
+        (n for n, run in enumerate(runs) if isinstance(run, Inlay) or (isinstance(run, np.ndarray) and len(run))),
+        len(runs),
+    )
+    return [*runs[:at], np.array([token_id], np.int32), *runs[at:]]

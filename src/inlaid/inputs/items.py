@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
@@ -17,11 +17,13 @@ from inlaid.inputs.clips import FrameList, UntrueIndex, VideoFile
 from inlaid.inputs.embeddings import read_rows
 from inlaid.inputs.images import check_pixels, decode_image, decode_plain_jpeg, open_image
 from inlaid.inputs.memo import Memo
+from inlaid.inputs.sounds import Block, TooLong, as_audio, open_sound, resampled
 from inlaid.inputs.sources import is_file, open_source, read_source
-from inlaid.layout import Inlay, Piece
+from inlaid.layout import Attended, Inlay, Piece, count_rows
 from inlaid.models.encoder import EncoderReader
-from inlaid.models.readers import ImagePlan, ImageReader, Layers, Reader, VideoReader
-from inlaid.parts import Embeds, Image, Video
+from inlaid.models.mel import SAMPLE_RATE
+from inlaid.models.readers import AudioReader, ImagePlan, ImageReader, Layers, Reader, VideoReader
+from inlaid.parts import Audio, Embeds, Image, Video
 from inlaid.prompt import Media, Modality
 
 
@@ -44,10 +46,7 @@ class Opened(NamedTuple):
 
     @classmethod
     def done(cls, pieces: Sequence[Piece]) -> "Opened":
-        inlays = (piece for piece in pieces if isinstance(piece, Inlay))
-        return cls(
-            sum(len(inlay.rows or range(inlay.media.num_rows)) for inlay in inlays), lambda: pieces, is_decoded=True
-        )
+        return cls(count_rows(pieces), lambda: pieces, is_decoded=True)
 
 
 class ItemLoader:
@@ -66,11 +65,15 @@ class ItemLoader:
         if item.is_encoded:
             return Opened.done(self._encoded(reader, value))
         if isinstance(reader, EncoderReader):
-            if isinstance(value, Image | Video):  # read here, so that the rules for paths and URLs hold for it too
+            if isinstance(
+                value, Image | Video | Audio
+            ):  # read here, so that the rules for paths and URLs hold for it too
                 value = read_source(value.source, self._access) if is_file(value.source) else value.source
             media = reader.media(root_key, value)
-            self._check_room(media.num_rows, media.num_patches, "it")
+            self._check_room(media.num_rows, media.num_patches, "it", reader)
             return Opened.done([Inlay(media, reader.stand_in)])
+        if isinstance(reader, AudioReader):  # no header's length can be trusted, so decoding stops at the limit
+            return Opened(0, partial(self._sound, reader, open_sound(as_audio(value), self._access, files), root_key))
         kind = Image if isinstance(reader, ImageReader) else Video
         part = value if isinstance(value, kind) else kind(value)
         if part.detail not in ("auto", "low", "high", "original"):
@@ -92,6 +95,8 @@ class ItemLoader:
 
     def _encoded(self, reader: Reader, value: Any) -> list[Piece]:
         name = f"{reader.name}_embeds"
+        if reader.most_attended_rows:
+            raise InvalidRequest(f"this model attends to its {reader.name} input, and takes no {name}")
         given = value if isinstance(value, Mapping) else {name: value}
         fields = dict(check_mapping("it", given, (name, *reader.row_fields)))
         return reader.from_rows(read_rows(fields.pop(name, None), reader.row_width, self._dtype, stacked=True), fields)
@@ -104,17 +109,28 @@ class ItemLoader:
             if (pieces := self._memo.get(key)) is not None:
                 return Opened.done(pieces)
         header = self._open_image(source)
-        first_plan = self._checked(reader.plan(*header.size, options), header.size)
+        first_plan = self._checked(reader, reader.plan(*header.size, options), header.size)
 
         def decode() -> Sequence[Piece]:
             plan = first_plan
             if not reader.takes_whole(header.size, plan) or (pixels := decode_plain_jpeg(header, source)) is None:
                 image = decode_image(header)
-                plan = self._checked(reader.plan(*image.size, options), image.size)  # it may have been turned
+                plan = self._checked(reader, reader.plan(*image.size, options), image.size)  # it may have been turned
                 pixels = reader.pixels(image, plan)
             return self._remember(key, reader.pieces(Media.of(root_key, reader.modality, pixels, *plan[1:])))
 
         return Opened(first_plan.num_rows, decode)
+
+    def _sound(self, reader: AudioReader, blocks: Iterable[Block], root_key: bytes) -> Sequence[Piece]:
+        limit = self._config.max_audio_seconds * SAMPLE_RATE
+        try:
+            samples = np.concatenate([*resampled(blocks, min(limit, reader.max_samples))])
+        except TooLong as error:
+            reason = "max_audio_seconds" if limit < reader.max_samples else f"the most in one item. {reader.advice}"
+            raise InvalidRequest(f"{error}, which is {reason}") from None
+        media = reader.media(root_key, reader.features(samples))
+        self._check_room(media.num_rows, media.num_patches, "it", reader)
+        return reader.pieces(media)
 
     def _video(self, reader: VideoReader, video: Video, options: Any, root_key: bytes, files: ExitStack) -> Opened:
         choice, source = options[0], video.source
@@ -165,7 +181,7 @@ class ItemLoader:
         def decode() -> Sequence[Piece]:
             plan, frames, slices = None, [], []
             for frame in clip.frames(padded):
-                plan = plan or self._checked(plan_for(*frame.size), frame.size)
+                plan = plan or self._checked(reader, plan_for(*frame.size), frame.size)
                 frames.append(reader.pixels(frame, plan))
                 if len(frames) == reader.slice_frames:
                     slices.append(Media.of(root_key, reader.modality, np.stack(frames), *plan[1:]))
@@ -174,7 +190,7 @@ class ItemLoader:
             return reader.pieces(slices, times, clip.num_frames / clip.frame_rate)
 
         return Opened(
-            self._checked(plan_for(*clip.size), clip.size).num_rows * len(padded) // reader.slice_frames, decode
+            self._checked(reader, plan_for(*clip.size), clip.size).num_rows * len(padded) // reader.slice_frames, decode
         )
 
     def _open_image(self, source: Any, clips_brightest: float = 0) -> pillow.Image:
@@ -184,18 +200,23 @@ class ItemLoader:
 
     def _remember(self, key: Hashable | None, pieces: Sequence[Piece]) -> Sequence[Piece]:
         if key is not None:
-            items = {piece.media for piece in pieces if isinstance(piece, Inlay)}
+            items = {piece.media for piece in pieces if isinstance(piece, Inlay | Attended)}
             self._memo.put(key, pieces, sum(media.data.nbytes for media in items))
         return pieces
 
-    def _checked(self, plan: ImagePlan, size: tuple[int, int]) -> ImagePlan:
-        self._check_room(plan.num_rows, plan.num_patches, f"at {size[0]}x{size[1]} it")
+    def _checked(self, reader: Reader, plan: ImagePlan, size: tuple[int, int]) -> ImagePlan:
+        self._check_room(plan.num_rows, plan.num_patches, f"at {size[0]}x{size[1]} it", reader)
         return plan
 
-    def _check_room(self, num_rows: int, num_patches: int, subject: str) -> None:
+    def _check_room(self, num_rows: int, num_patches: int, subject: str, reader: Reader) -> None:
         for need, limit, unit, option in (
             (num_patches, self._capacity.max_item_patches, "patches", "max_encoder_patches"),
-            (num_rows, self._capacity.num_media_rows, "tokens", "encoder_cache_tokens"),
+            (
+                0 if reader.most_attended_rows else num_rows,
+                self._capacity.num_media_rows,
+                "tokens",
+                "encoder_cache_tokens",
+            ),
         ):
             if need > limit:
                 raise InvalidRequest(
@@ -208,7 +229,11 @@ def _low_detail(reader: Reader, layers: Layers) -> Mapping[str, Any]:
     """The reader's, except where the caller has asked for still less."""
     usual, low = reader.resolve_options(layers), reader.resolve_options([*layers, reader.low_detail])
     if isinstance(reader, ImageReader):
-        return reader.low_detail if reader.max_patches(low) < reader.max_patches(usual) else {}
+        return (
+            reader.low_detail
+            if reader.max_patches(low) < reader.max_patches(usual) or reader.most_attended_rows
+            else {}
+        )
     given = {name: value for layer in layers for name, value in layer.items() if value is not None}
     return {name: min(value, given.get(name, value)) for name, value in reader.low_detail.items()}
 

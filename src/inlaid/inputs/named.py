@@ -10,7 +10,7 @@ from inlaid.inputs.items import Item
 from inlaid.inputs.memo import Memo
 from inlaid.inputs.snapshot import snapshot
 from inlaid.inputs.sources import is_file, read_source
-from inlaid.parts import Image, Video
+from inlaid.parts import Audio, Image, Video
 from inlaid.prompt import digest
 
 MAX_BYTES = 2**30
@@ -27,7 +27,7 @@ class NamedItems:
             return item
         kind = f"{item.reader and item.reader.name} {item.is_encoded}"
         key = digest(root_key, kind.encode(), item.uuid.encode(errors="surrogatepass"))
-        is_part = isinstance(item.value, Image | Video)
+        is_part = isinstance(item.value, Image | Video | Audio)
         if (content := item.value.source if is_part else item.value) is not None:
             content = read_source(content, self._access) if is_part and is_file(content) else snapshot(content)
             self._contents.put(key, content, _size(content))

@@ -1,5 +1,6 @@
 """Joins a prompt and its `SamplingParams` into requests that are sure to finish."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,11 @@ class RequestFactory:
         if generation_config.get("do_sample") is False:
             self._defaults["temperature"] = 0
         self._default_max_tokens = generation_config.get("max_new_tokens") or capacity.max_model_len
+        # A prompt that stops before Whisper's task token must still be able to go on with it.
+        tasks = generation_config.get("task_to_id", {}).values()
+        forbidden = {*generation_config.get("suppress_tokens", ())} - {*tasks}
+        self._forbidden = {token: -math.inf for token in forbidden if 0 <= token < vocab_size}
+        self._never_first = tuple(n for n in generation_config.get("begin_suppress_tokens", ()) if 0 <= n < vocab_size)
         self._eos_ids, self.grammars = (
             checkpoint.eos_ids,
             Grammars(checkpoint.tokenizer, vocab_size, checkpoint.eos_ids),
@@ -44,7 +50,7 @@ class RequestFactory:
         self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], name: str, spare_seed: int
     ) -> list[Request]:
         """One request for each of the `n` answers. They share the prompt's pages through the prefix cache."""
-        sampling = self._resolve(params, len(prompt))
+        sampling = self._resolve(params, prompt)
         seed = spare_seed if params.seed is None else params.seed
         page_keys: list[bytes] = []
         extend_page_keys(page_keys, prompt, prompt.token_ids.tolist(), self._capacity.page_size)
@@ -62,17 +68,18 @@ class RequestFactory:
                 request.guide = guide
         return requests
 
-    def _resolve(self, params: SamplingParams, num_prompt_tokens: int) -> Sampling:
+    def _resolve(self, params: SamplingParams, prompt: Prompt) -> Sampling:
+        num_prompt_tokens, (most, limit_name) = len(prompt), self._length_limit(prompt)
         given = {name: value for name, value in vars(params).items() if value is not None}
         params = SamplingParams(**self._defaults | given)
         self._check_vocabulary(params, num_prompt_tokens)
-        min_tokens, room = params.min_tokens or 0, self._capacity.max_model_len - num_prompt_tokens
-        max_tokens = params.max_tokens or max(min(room, self._default_max_tokens), min_tokens)
+        min_tokens, room = params.min_tokens or 0, most - num_prompt_tokens
+        max_tokens = params.max_tokens or max(min(room, self._default_max_tokens), min_tokens, 1)
         if max_tokens > room:
             limit = "max_tokens" if params.max_tokens else "min_tokens"
             raise InvalidRequest(
                 f"The prompt is too long: its {num_prompt_tokens} tokens and {limit} of {max_tokens} come to more "
-                f"than max_model_len, which is {self._capacity.max_model_len}."
+                f"than {limit_name}, which is {most}."
             )
         if min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens ({min_tokens}) is more than max_tokens ({max_tokens}).")
@@ -92,12 +99,22 @@ class RequestFactory:
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty or 0.0,
             frequency_penalty=params.frequency_penalty or 0.0,
-            logit_bias=tuple((params.logit_bias or {}).items()),
+            logit_bias=tuple(
+                {**({} if params.structured_outputs else self._forbidden), **(params.logit_bias or {})}.items()
+            ),
+            never_first=() if params.structured_outputs else self._never_first,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
             skip_special_tokens=params.skip_special_tokens,
             grammar=grammar_of(params.structured_outputs) if params.structured_outputs else "",
         )
+
+    def _length_limit(self, prompt: Prompt) -> tuple[int, str]:
+        capacity = self._capacity
+        num_pages = capacity.num_pages - sum(capacity.count_cross_pages(view.media.num_rows) for view in prompt.views)
+        if (room := num_pages * capacity.page_size) < capacity.max_model_len:
+            return max(room, 0), "the room beside its media in the KV cache (kv_cache_tokens)"
+        return capacity.max_model_len, "max_model_len"
 
     def _check_vocabulary(self, params: SamplingParams, num_prompt_tokens: int) -> None:
         for name in ("stop_token_ids", "logit_bias"):

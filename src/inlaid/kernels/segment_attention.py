@@ -10,30 +10,36 @@ from torch import Tensor
 from inlaid.kernels.backend import jit, next_power_of_2, tl, to_device, uses_triton
 from inlaid.kernels.tiles import QUERY_TILE, base2_scale, cut_into_tiles, keys_per_block, softmax_step
 
-# For Triton, [tiles, 3] of (first query, segment's start, segment's end).
-# For PyTorch, the rows [segments, length] of the segments of each length.
-SegmentPlan = Tensor | list[Tensor]
+# For Triton, [tiles, 4] of (first query, the queries' end, first key, the keys' end).
+# For PyTorch, the rows of the queries and of the keys, [segments, length], for the segments of each shape.
+SegmentPlan = Tensor | list[tuple[Tensor, Tensor]]
 
 
-def plan_segments(lengths: np.ndarray, device: torch.device) -> SegmentPlan:
-    """Plan, once for all layers, for segments that lie end to end."""
+def plan_segments(lengths: np.ndarray, device: torch.device, keys: np.ndarray | None = None) -> SegmentPlan:
+    """Plan, once for all layers, for segments that lie end to end. Each sees itself, or its (start, end) in `keys`."""
     ends = np.cumsum(lengths)
     starts = ends - lengths
+    seen = np.stack((starts, ends), 1) if keys is None else keys
     if uses_triton(device):
         owner, offset = cut_into_tiles(lengths)
-        return to_device(np.stack((starts[owner] + offset, starts[owner], ends[owner]), 1).astype(np.int32), device)
-    return [to_device(starts[lengths == length, None] + np.arange(length), device) for length in np.unique(lengths)]
+        return to_device(np.column_stack((starts[owner] + offset, ends[owner], seen[owner])).astype(np.int32), device)
+    shapes, plan = np.column_stack((lengths, np.diff(seen))), []
+    for shape in np.unique(shapes[lengths > 0], axis=0):
+        members = (shapes == shape).all(1)
+        queries = to_device(starts[members, None] + np.arange(shape[0]), device)
+        plan.append((queries, queries if keys is None else to_device(seen[members, :1] + np.arange(shape[1]), device)))
+    return plan
 
 
 def segment_attention(qkv: Tensor, plan: SegmentPlan) -> Tensor:
     """Contiguous [rows, 3 * heads, head_size] to [rows, heads * head_size]."""
     num_rows, num_heads, head_size = qkv.shape[0], qkv.shape[1] // 3, qkv.shape[2]
-    if isinstance(plan, list) and len(plan) == 1:
-        return _attend(qkv.unflatten(0, plan[0].shape))
+    if isinstance(plan, list) and len(plan) == 1 and plan[0][0] is plan[0][1]:
+        return _attend(*qkv.unflatten(0, plan[0][0].shape).split([num_heads, 2 * num_heads], 2))
     out = qkv.new_empty(num_rows, num_heads * head_size)
     if isinstance(plan, list):
-        for rows in plan:
-            out[rows.flatten()] = _attend(qkv[rows])
+        for queries, keys in plan:
+            out[queries.flatten()] = _attend(qkv[queries, :num_heads], qkv[keys, num_heads:])
         return out
     # A head of 80 channels runs as 64 + 16, not padded to 128.
     main = max(16, 1 << (head_size.bit_length() - 1))
@@ -45,9 +51,9 @@ def segment_attention(qkv: Tensor, plan: SegmentPlan) -> Tensor:
     return out
 
 
-def _attend(segments: Tensor) -> Tensor:
-    queries, keys, values = segments.transpose(1, 2).chunk(3, 1)
-    attended = F.scaled_dot_product_attention(queries, keys, values)
+def _attend(queries: Tensor, keys_and_values: Tensor) -> Tensor:
+    keys, values = keys_and_values.transpose(1, 2).chunk(2, 1)
+    attended = F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values)
     return attended.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
@@ -66,17 +72,18 @@ def segment_attention_kernel(
 ) -> None:
     WIDTH: tl.constexpr = HEADS * HEAD_SIZE
     tile, head = tl.program_id(0), tl.program_id(1)
-    rows = (tl.load(tiles + 3 * tile) + tl.arange(0, BLOCK_QUERIES)).to(tl.int64)[:, None]
-    start, end = tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+    rows = (tl.load(tiles + 4 * tile) + tl.arange(0, BLOCK_QUERIES)).to(tl.int64)[:, None]
+    live = rows < tl.load(tiles + 4 * tile + 1)
+    start, end = tl.load(tiles + 4 * tile + 2), tl.load(tiles + 4 * tile + 3)
     qkv += head * HEAD_SIZE
     out += head * HEAD_SIZE
 
     main = tl.arange(0, MAIN)[None, :]
-    q = tl.load(qkv + rows * 3 * WIDTH + main, (rows < end) & (main < HEAD_SIZE), 0.0)
+    q = tl.load(qkv + rows * 3 * WIDTH + main, live & (main < HEAD_SIZE), 0.0)
     weighted = tl.zeros((BLOCK_QUERIES, MAIN), tl.float32)
     if TAIL > 0:
         tail = MAIN + tl.arange(0, TAIL)[None, :]
-        q_tail = tl.load(qkv + rows * 3 * WIDTH + tail, (rows < end) & (tail < HEAD_SIZE), 0.0)
+        q_tail = tl.load(qkv + rows * 3 * WIDTH + tail, live & (tail < HEAD_SIZE), 0.0)
         weighted_tail = tl.zeros((BLOCK_QUERIES, TAIL), tl.float32)
     peak = tl.full((BLOCK_QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
@@ -99,6 +106,6 @@ def segment_attention_kernel(
             v_tail = tl.load(cells + WIDTH + tail, inside & (tail < HEAD_SIZE), 0.0)
             weighted_tail = tl.dot(weights, v_tail, weighted_tail * decay, input_precision="ieee")
 
-    tl.store(out + rows * WIDTH + main, weighted / total[:, None], (rows < end) & (main < HEAD_SIZE))
+    tl.store(out + rows * WIDTH + main, weighted / total[:, None], live & (main < HEAD_SIZE))
     if TAIL > 0:
-        tl.store(out + rows * WIDTH + tail, weighted_tail / total[:, None], (rows < end) & (tail < HEAD_SIZE))
+        tl.store(out + rows * WIDTH + tail, weighted_tail / total[:, None], live & (tail < HEAD_SIZE))

@@ -1,4 +1,4 @@
-"""The decoder's self-attention."""
+"""The decoder's attention."""
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ class SelfAttention:
     def __init__(
         self,
         weights: Weights,
+        cache_index: int,
         width: int,
         num_heads: int,
         num_kv_heads: int,
@@ -25,7 +26,8 @@ class SelfAttention:
         out_bias: bool,
         head_norm_eps: float | None,
     ) -> None:
-        self.num_kv_heads, self.head_size = num_kv_heads, head_size
+        self.cache_index, self.head_size = cache_index, head_size
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         q_width, kv_width = num_heads * head_size, num_kv_heads * head_size
         widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
         self.qkv = linear(weights, width, widths, bias=qkv_bias, few_rows=True)
@@ -36,7 +38,7 @@ class SelfAttention:
             k_gains = weights.take("k_norm.weight", head_size).expand(num_kv_heads, -1)
             self.head_norm = HeadNorm(torch.cat((q_gains, k_gains)), head_norm_eps)
 
-    def __call__(self, x: Tensor, rotation: Rotation, cache: Tensor, batch: Batch) -> Tensor:
-        qkv = self.qkv(x).view(x.shape[0], -1, self.head_size)
+    def __call__(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        qkv, cache = self.qkv(x).view(x.shape[0], -1, self.head_size), batch.caches[self.cache_index]
         rotate(qkv, rotation, self.num_kv_heads, self.head_norm, cache, batch.slots)
-        return self.out(paged_attention(qkv, cache, batch.plan))
+        return self.out(paged_attention(qkv.narrow(1, 0, self.num_heads), cache, batch.plan))

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inlaid.kernels.paged_attention import PagedPlan, paged_attention
+from inlaid.kernels.paged_attention import paged_attention
+from inlaid.kernels.paging import PagedPlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,15 @@ class BatchSpan:
 
 
 @dataclass(frozen=True, slots=True)
+class Cross:
+    """What each row sees of the items that are attended to."""
+
+    sees_any: Tensor  # [rows, 1]: 1 or 0
+    plan: PagedPlan
+    caches: Sequence[Tensor]  # by cross layer
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """A step as flat device tensors. Every row has every field, be it text, media or padding."""
 
@@ -28,10 +38,11 @@ class Batch:
     modalities: Tensor  # [rows], values of `Modality`
     slots: Tensor  # [rows]: where each row's keys and values go
     plan: PagedPlan
-    caches: list[Tensor]  # one for each of the model's `cache_shapes`: [slots, *shape]
+    caches: Sequence[Tensor]  # by self-attention layer: [slots, 2 * kv heads, head size]
+    cross: Cross | None  # for every batch of a model with cross layers, whatever its requests are
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Causal attention of each row over its own sequence, from [rows, heads, size] to [rows, heads * size]."""
         qkv = torch.cat((queries, keys, values), 1)
         self.caches[layer].index_put_((self.slots,), qkv[:, queries.shape[1] :])
-        return paged_attention(qkv, self.caches[layer], self.plan)
+        return paged_attention(qkv[:, : queries.shape[1]], self.caches[layer], self.plan)

@@ -50,9 +50,17 @@ class GatedMLP(_MLP):
 class GeluMLP(_MLP):
     """Two linear layers, called `names` in the checkpoint, around a GELU. `widths` are in, inner and out."""
 
-    def __init__(self, weights: Weights, names: tuple[str, str], widths: tuple[int, int, int], activation: str) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        names: tuple[str, str],
+        widths: tuple[int, int, int],
+        activation: str,
+        *,
+        few_rows: bool = False,
+    ) -> None:
         if activation not in GELUS:
             raise ValueError(f"hidden_act is {activation!r}. Supported: {', '.join(GELUS)}.")
         self.activation = GELUS[activation]
-        self.up = linear(weights, widths[0], {names[0]: widths[1]}, bias=True)
-        self.down = linear(weights, widths[1], {names[1]: widths[2]}, bias=True)
+        self.up = linear(weights, widths[0], {names[0]: widths[1]}, bias=True, few_rows=few_rows)
+        self.down = linear(weights, widths[1], {names[1]: widths[2]}, bias=True, few_rows=few_rows)

@@ -1,7 +1,7 @@
 """What a model family provides: readers for the host, and arithmetic for the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from torch import Tensor
@@ -26,7 +26,8 @@ class Model(ABC):
         self.max_positions: int = config.max_position_embeddings
         self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         num_kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        self.cache_shapes = [(2 * num_kv_heads, self.head_size)] * config.num_hidden_layers  # for a token, by layer
+        self.cache_shape = config.num_hidden_layers, 2 * num_kv_heads, self.head_size  # for a token
+        self.num_cross_layers = 0  # they have the same heads, and borrow the other layers' room
         self.row_width = self.hidden_size  # of `Batch.inputs`; a tower may add features
         self.attached = {name: encoder_class(checkpoint) for name, encoder_class in self.encoders.items()}
         for encoder in self.attached.values():
@@ -54,6 +55,10 @@ class Model(ABC):
     def encode(self, items: Sequence[Media]) -> Tensor:
         """The rows of items of one modality, end to end: [rows, row_width]. None depends on the others."""
         raise TypeError(f"{type(self).__name__} has no tower.")
+
+    def cross_keys(self, rows: Tensor) -> Iterator[Tensor]:
+        """From what `encode` gave, each cross layer's keys and values: [rows, 2 * kv heads, head size]."""
+        raise TypeError(f"{type(self).__name__} has no cross-attention.")
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The Llama-style decoder that every family shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.matmul import Product, prepare_product
+from inlaid.kernels.rotary import Rotation
 from inlaid.layers.attention import SelfAttention
 from inlaid.layers.batch import Batch
 from inlaid.layers.linear import linear
@@ -20,27 +21,15 @@ from inlaid.models.checkpoint import Checkpoint
 
 SCALED_ROPE_TYPES = ("linear", "llama3", "yarn")  # the others change a cached key's angle as its sequence grows
 
+Attention = Callable[[Tensor, Rotation, Batch], Tensor]
+FeedForward = Callable[[Tensor, Batch], Tensor]
+
 
 class DecoderLayer:
-    def __init__(self, config: Any, weights: Weights, head_size: int, *, qkv_bias: bool, head_norm: bool) -> None:
-        width, eps = config.hidden_size, config.rms_norm_eps
-        attention_bias = getattr(config, "attention_bias", False)
-        self.attention_norm = Norm(weights / "input_layernorm", width, eps)
-        self.attention = SelfAttention(
-            weights / "self_attn",
-            width,
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            head_size,
-            qkv_bias=qkv_bias or attention_bias,
-            out_bias=attention_bias,
-            head_norm_eps=eps if head_norm else None,
-        )
-        self.mlp_norm = Norm(weights / "post_attention_layernorm", width, eps)
-        mlp_bias = getattr(config, "mlp_bias", False)
-        self.mlp = GatedMLP(
-            weights / "mlp", width, config.intermediate_size, config.hidden_act, bias=mlp_bias, few_rows=True
-        )
+    def __init__(self, config: Any, weights: Weights, attention: Attention, mlp: FeedForward) -> None:
+        self.attention_norm = Norm(weights / "input_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.mlp_norm = Norm(weights / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.attention, self.mlp = attention, mlp
 
 
 class Decoder(Model):
@@ -49,6 +38,7 @@ class Decoder(Model):
     prefix = "model"  # of the decoder's tensors
     qkv_bias = False
     head_norm = False
+    num_extra_tokens = 0  # that it can read, but never say
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         config = checkpoint.config.get_text_config()
@@ -60,20 +50,38 @@ class Decoder(Model):
         self.rotary = Rotary(frequencies, self.rotary_axes(config, head_size // 2), weights.device, scale)
 
         body = weights / self.prefix
-        embedding = body.borrow("embed_tokens.weight", self.vocab_size, width)
+        embedding = body.borrow("embed_tokens.weight", self.vocab_size + self.num_extra_tokens, width)
         narrower = min(weights.dtype, embedding.dtype, key=lambda dtype: dtype.itemsize)
         self.embedding = embedding.to(narrower, copy=embedding.is_cpu)
         self.dtype = weights.dtype
         if "lm_head.weight" not in weights and getattr(checkpoint.config, "tie_word_embeddings", False):
-            head = partial(prepare_product, self.embedding, None, weights.dtype, few_rows=True)
+            head = partial(prepare_product, self.embedding[: self.vocab_size], None, weights.dtype, few_rows=True)
         else:
             head = partial(linear, weights, width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
-        build = partial(DecoderLayer, config, head_size=head_size, qkv_bias=self.qkv_bias, head_norm=self.head_norm)
-        layers = partial((body / "layers").numbered, config.num_hidden_layers, build)
-        parts: list[Any] = weights.build_all([head, layers])
+        layers = [partial(self._layer, config, body / "layers" / n, n) for n in range(config.num_hidden_layers)]
+        parts: list[Any] = weights.build_all([head, *layers])
         self.head: Product = parts[0]
-        self.layers: list[DecoderLayer] = parts[1]
+        self.layers: list[DecoderLayer] = parts[1:]
         self.norm = Norm(body / "norm", width, config.rms_norm_eps)
+
+    def _layer(self, config: Any, weights: Weights, index: int) -> DecoderLayer:
+        attention = self._self_attention(config, weights / "self_attn", index)
+        return DecoderLayer(config, weights, attention, self._feed_forward(config, weights / "mlp", index))
+
+    def _self_attention(self, config: Any, weights: Weights, cache_index: int) -> Attention:
+        bias = getattr(config, "attention_bias", False)
+        return SelfAttention(
+            weights, cache_index, config.hidden_size, config.num_attention_heads, config.num_key_value_heads,
+            self.head_size, qkv_bias=self.qkv_bias or bias, out_bias=bias,
+            head_norm_eps=config.rms_norm_eps if self.head_norm else None,
+        )  # fmt: skip
+
+    def _feed_forward(self, config: Any, weights: Weights, index: int) -> FeedForward:
+        bias = getattr(config, "mlp_bias", False)
+        mlp = GatedMLP(
+            weights, config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias, few_rows=True
+        )
+        return lambda x, _: mlp(x)
 
     @property
     def reads_spans(self) -> bool:
@@ -96,9 +104,9 @@ class Decoder(Model):
         # A tower may put features beside its rows, for the first layers to add (deepstack). Text's are zero.
         inputs, *features = batch.inputs.split(self.hidden_size, 1)
         stream, delta = inputs.clone(memory_format=torch.contiguous_format), None  # a norm adds the branch before it
-        for index, (layer, cache) in enumerate(zip(self.layers, batch.caches, strict=True)):
-            delta = layer.attention(layer.attention_norm(stream, delta), rotation, cache, batch)
-            delta = layer.mlp(layer.mlp_norm(stream, delta))
+        for index, layer in enumerate(self.layers):
+            delta = layer.attention(layer.attention_norm(stream, delta), rotation, batch)
+            delta = layer.mlp(layer.mlp_norm(stream, delta), batch)
             if index < len(features):
                 delta += features[index]
         return self.norm(stream, delta)

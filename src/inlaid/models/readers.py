@@ -13,6 +13,7 @@ from PIL import Image
 from inlaid.errors import InvalidRequest, check_integer, check_mapping, check_number
 from inlaid.layout import Inlay, Piece
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.mel import HOP, log_mel
 from inlaid.prompt import Media, Modality
 
 Layers = Sequence[Mapping[str, Any]]  # options, each over the ones before it
@@ -37,13 +38,21 @@ class Reader:
     option_names: Collection[str] = ()
     low_detail: Mapping[str, Any] = {}  # the options that `detail: "low"` means
     row_fields: Collection[str] = ()  # what may come with rows, without the modality's name in front
+    most_attended_rows = 0  # in an item, if items are attended to and not inlaid
+    is_required = False  # whether every prompt must have exactly one item
+    start_token: int | None = None  # if a prompt's text needs this once, in place of what the tokenizer would add
 
-    def __init__(self, checkpoint: Checkpoint, modality: Modality, placeholder: str | int) -> None:
-        """`placeholder`, an id or a spelling that needn't be a token, stands for one item in a caller's prompt."""
+    def __init__(self, checkpoint: Checkpoint, modality: Modality, placeholder: str | int | None) -> None:
+        """`placeholder`, an id or a spelling that needn't be a token, stands for one item in a caller's prompt.
+
+        With none, items go before the prompt.
+        """
         tokenizer = checkpoint.tokenizer.backend_tokenizer
         self.modality, self.name = modality, modality.label
-        self.placeholder: str = placeholder if isinstance(placeholder, str) else tokenizer.id_to_token(placeholder)
-        if not self.placeholder:
+        self.placeholder: str = (
+            tokenizer.id_to_token(placeholder) if isinstance(placeholder, int) else placeholder or ""
+        )
+        if placeholder is not None and not self.placeholder:
             raise ValueError(f"The tokenizer of {checkpoint.name} lacks its {modality.label} token, id {placeholder}.")
         self.placeholder_id: int | None = tokenizer.token_to_id(self.placeholder)
         self.stand_in = self.placeholder_id or 0
@@ -125,6 +134,34 @@ class VideoReader(Reader, ABC):
     @abstractmethod
     def pieces(self, slices: Sequence[Media], times: Sequence[float], duration: float) -> list[Piece]:
         """`times` are those of the chosen frames, in seconds."""
+
+
+class AudioReader(Reader, ABC):
+    """An item is a spectrogram, [frames, bins], of one channel at 16 kHz."""
+
+    in_template = True
+    advice = "Cut it into several"  # for a clip that is too long
+
+    def __init__(self, checkpoint: Checkpoint, placeholder: str | int | None, num_bins: int, max_samples: int) -> None:
+        super().__init__(checkpoint, Modality.AUDIO, placeholder)
+        self.num_bins, self.max_samples = num_bins, max_samples
+
+    def features(self, samples: np.ndarray) -> np.ndarray:
+        return log_mel(samples, self.num_bins)
+
+    @abstractmethod
+    def cost(self, num_frames: int) -> tuple[int, int]:
+        """An item's rows and patches."""
+
+    def pieces(self, media: Media) -> list[Piece]:
+        return [Inlay(media, self.stand_in)]
+
+    def media(self, root_key: bytes, features: np.ndarray) -> Media:
+        return Media.of(root_key, self.modality, features, (), *self.cost(len(features)))
+
+    def blank(self, num_patches: int) -> Media:
+        """The longest clip, or one of at least this cost."""
+        return self.media(b"", np.zeros((min(self.max_samples // HOP, 8 * num_patches), self.num_bins), np.float32))
 
 
 def options_by_reader(readers: Mapping[str, Reader], given: Any) -> dict[Any, Layers]:

@@ -10,20 +10,24 @@ from inlaid.config import EngineConfig
 from inlaid.layers.weights import Weights
 from inlaid.models.base import Model
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.mllama import Mllama
 from inlaid.models.qwen_vl import Qwen2VL, Qwen3VL, Qwen25VL
 from inlaid.models.smolvlm import SmolVLM, SmolVLM2
 from inlaid.models.text import Llama, Qwen2, Qwen3
+from inlaid.models.whisper import Whisper
 
 ENTRY_POINT_GROUP = "inlaid.models"
 FAMILIES: dict[str, type[Model]] = {
     "Idefics3ForConditionalGeneration": SmolVLM,
     "LlamaForCausalLM": Llama,
+    "MllamaForConditionalGeneration": Mllama,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen2VLForConditionalGeneration": Qwen2VL,
     "Qwen2_5_VLForConditionalGeneration": Qwen25VL,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3VLForConditionalGeneration": Qwen3VL,
     "SmolVLMForConditionalGeneration": SmolVLM2,
+    "WhisperForConditionalGeneration": Whisper,
 }
 DTYPES = {
     "bfloat16": torch.bfloat16,

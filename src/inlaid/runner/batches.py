@@ -8,29 +8,31 @@ import torch
 from torch import Tensor
 
 from inlaid.config import Capacity
-from inlaid.kernels import paged_attention
+from inlaid.kernels import paging
 from inlaid.kernels.backend import cdiv, stage, to_device
 from inlaid.kernels.tiles import QUERY_TILE, ranks_within
-from inlaid.layers.batch import Batch, BatchSpan
+from inlaid.layers.batch import Batch, BatchSpan, Cross
 from inlaid.models.base import Model
+from inlaid.runner.kv_cache import KVCache
 from inlaid.runner.media_store import MediaStore
 from inlaid.step import Chunk
 
 ALIGNMENT = 4  # in 4-byte words; Triton compiles a kernel again for a pointer that isn't a multiple of 16 bytes
-WORDS_PER_ROW = 16  # more than a row needs, even one with a tile of its own
+WORDS_PER_ROW = 24  # more than a row needs, even one with tiles of its own
 
 
 class BatchBuilder:
-    """Owns the KV cache. A padding row is a one-token sequence on a spare page, so kernels need no flag for it."""
+    """A padding row is a one-token sequence on a spare page, so kernels need no flag for it."""
 
-    def __init__(self, model: Model, capacity: Capacity, store: MediaStore, last_tokens: Tensor) -> None:
-        self._model, self._store, self._last_tokens = model, store, last_tokens
+    def __init__(
+        self, model: Model, capacity: Capacity, cache: KVCache, store: MediaStore, last_tokens: Tensor
+    ) -> None:
+        self._model, self._cache, self._store, self._last_tokens = model, cache, store, last_tokens
         self._page_size = capacity.page_size
         self._spare_page = array("i", [capacity.num_pages]).tobytes()
-        num_slots = (capacity.num_pages + 1) * capacity.page_size
-        self._caches = [store.rows.new_empty((num_slots, *shape)) for shape in model.cache_shapes]
         self._inputs = store.rows.new_empty((capacity.max_step_tokens, model.row_width))
         max_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, capacity.page_size)
+        max_pages += capacity.max_num_seqs * capacity.num_pages * 2 * bool(cache.cross)
         self._words = last_tokens.new_empty(WORDS_PER_ROW * (capacity.max_step_tokens + ALIGNMENT) + max_pages)
 
     def build(self, chunks: Sequence[Chunk], num_padding: int = 0, *, row_by_row: bool = False) -> Batch:
@@ -66,13 +68,21 @@ class BatchBuilder:
                         media_places[covered] = places[span.rows]
             row = next_row
         media_rows = np.flatnonzero(media_places >= 0)
+        tile_size = 1 if row_by_row else QUERY_TILE
+        runs = self._cross_runs(chunks, num_padding, sequences.pages) if self._cache.cross else None
+        cross_arrays = {}
+        if runs is not None:
+            cross_arrays = {f"cross {name}": tiles for name, tiles in paging.tile_arrays(runs, tile_size).items()}
+            cross_arrays["sees_any"] = np.repeat(runs.num_places > 0, runs.lengths)[:, None]
 
-        # What a graph reads comes first, so that its place depends only on the number of rows.
+        # What a graph reads comes first and `pages` ends it, so that each one's place depends only on the rows' count.
         fields = self._upload({
             "positions": positions.view(np.int32),
             "modalities": modalities,
             "slots": sequences.slots(np.repeat(sequences.page_offsets, lengths), indices),
-            **paged_attention.tile_arrays(sequences, 1 if row_by_row else QUERY_TILE),
+            **paging.tile_arrays(sequences, tile_size),
+            **cross_arrays,
+            "pages": (runs or sequences).pages,
             "token_ids": token_ids,
             "pending": np.array([pending_rows, pending_sources]),
             "media": np.stack((media_rows, media_places[media_rows])),
@@ -87,14 +97,32 @@ class BatchBuilder:
             _send_rows(inputs, ready)
         if len(media_rows):
             _copy_rows(inputs, self._store.rows, fields["media"])
-        plan = paged_attention.plan(sequences, fields, inputs.dtype)
-        device_positions = fields["positions"].view(torch.float32)
-        return Batch(inputs, device_positions, spans, fields["modalities"], fields["slots"], plan, self._caches)
+        plan, cross = paging.plan(sequences, fields, fields["pages"], inputs.dtype), None
+        if runs is not None:
+            tiles = {name: fields[f"cross {name}"] for name in ("decode", "prefill")}
+            cross = Cross(
+                fields["sees_any"], paging.plan(runs, tiles, fields["pages"], inputs.dtype), self._cache.cross
+            )
+        device_positions, caches = fields["positions"].view(torch.float32), self._cache.layers
+        return Batch(inputs, device_positions, spans, fields["modalities"], fields["slots"], plan, caches, cross)
 
-    def _sequences(self, chunks: Sequence[Chunk], num_padding: int) -> paged_attention.Sequences:
+    def _cross_runs(self, chunks: Sequence[Chunk], num_padding: int, own_pages: np.ndarray) -> paging.CrossRuns:
+        """Their pages go behind the sequences' own, in one array."""
+        folding, runs, offset = self._cache.folding, [], len(own_pages)
+        for chunk in chunks:
+            bounds = chunk.cross.bounds
+            for start, end, seen in chunk.prompt.views_between(chunk.start, chunk.end):
+                first, last = bounds[seen.start], bounds[seen.stop]
+                runs.append(((last - first) * folding.page_rows, end - start, offset + 2 * first))
+            offset += 2 * bounds[-1]
+        num_places, lengths, offsets = np.array(runs + [(0, 1, 0)] * num_padding).T
+        pages = np.frombuffer(b"".join([own_pages.data, *(chunk.cross.entries for chunk in chunks)]), np.int32)
+        return paging.CrossRuns(num_places, lengths, offsets, pages, folding)
+
+    def _sequences(self, chunks: Sequence[Chunk], num_padding: int) -> paging.Sequences:
         tables = [chunk.pages for chunk in chunks] + [self._spare_page] * num_padding
         num_pages = np.array([len(table) for table in tables]) // 4
-        return paged_attention.Sequences(
+        return paging.Sequences(
             starts=np.array([chunk.start for chunk in chunks] + [0] * num_padding),
             lengths=np.array([chunk.end - chunk.start for chunk in chunks] + [1] * num_padding),
             page_offsets=np.cumsum(num_pages) - num_pages,

@@ -20,7 +20,7 @@ class DecodeGraphs:
     def __init__(self, model: Model, builder: BatchBuilder, capacity: Capacity) -> None:
         max_rows = min(max(capacity.max_num_seqs, MIN_GRAPH_ROWS), MAX_GRAPH_ROWS, capacity.max_step_tokens)
         self.sizes = [size for size in (1, 2, 4, 8, *range(16, max_rows, 16)) if size < max_rows] + [max_rows]
-        self._builder, self._model = builder, model
+        self._builder, self._model, self._page_size = builder, model, capacity.page_size
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         for size in reversed(self.sizes):  # the smaller ones then fit in the largest one's memory
@@ -33,7 +33,7 @@ class DecodeGraphs:
     def covers(self, chunks: Sequence[Chunk]) -> bool:
         if self._model.reads_spans and any(any(c.prompt.spans_between(c.start, c.end)) for c in chunks):
             return False
-        num_prompt_keys = sum((chunk.end - chunk.start - 1) * chunk.end for chunk in chunks)
+        num_prompt_keys = sum((c.end - c.start - 1) * (c.end + c.cross.bounds[-1] * self._page_size) for c in chunks)
         return _count_rows(chunks) <= self.sizes[-1] and num_prompt_keys <= MAX_PROMPT_KEYS
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:

@@ -13,6 +13,7 @@ from inlaid.kernels.backend import to_device
 from inlaid.models.base import Model
 from inlaid.runner.batches import BatchBuilder
 from inlaid.runner.graphs import DecodeGraphs
+from inlaid.runner.kv_cache import KVCache
 from inlaid.runner.logprobs import SLICE_ROWS, PendingScores, score
 from inlaid.runner.media_store import MediaStore
 from inlaid.runner.sampler import Masks, Sampler
@@ -55,16 +56,21 @@ class LaunchedStep:
 class Runner:
     def __init__(self, model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.device = model, device
-        self.store = MediaStore(model, capacity.num_media_rows, device, dtype)
+        self.cache = KVCache(model, capacity, device, dtype)
+        self.store = MediaStore(model, capacity.num_media_rows, self.cache)
         self.sampler = Sampler(capacity.max_num_seqs, model.vocab_size, device)
-        self.builder = BatchBuilder(model, capacity, self.store, self.sampler.last_tokens)
+        self.builder = BatchBuilder(model, capacity, self.cache, self.store, self.sampler.last_tokens)
         self.graphs: DecodeGraphs | None = None
 
     def launch(self, step: Step) -> LaunchedStep:
         """If the step `awaits_masks`, it stops short of sampling, and the caller goes on with `sample`."""
         if step.drop:
             self.store.drop(step.drop)
-        launched = LaunchedStep(step.chunks, self.store.encode(step.encode) if step.encode else {})
+        launched = LaunchedStep(step.chunks, self.store.encode(step.encode, step.cross_pages) if step.encode else {})
+        if not step.chunks:  # its first row sees more items than one step may encode
+            for admission in step.admitted:
+                self.sampler.admit(admission)
+            return launched
         if self.graphs is not None and self.graphs.covers(step.chunks):
             hidden = self.graphs.run(step.chunks)
         else:

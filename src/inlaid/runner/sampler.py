@@ -56,6 +56,9 @@ class Sampler:
         settings[:, HOLD_END] = positions < self._may_end_at[rows]
         device_rows = self._send(rows.astype(np.int64))
         scores = adjust_logits(logits, device_rows, self._send(settings), self._history, self._bias)
+        for index, chunk in enumerate(chunks):
+            if chunk.sampling.never_first and chunk.end == len(chunk.prompt):
+                scores[index].index_fill_(0, self._send(np.array(chunk.sampling.never_first)), -torch.inf)
         if masks is not None:
             for first in range(0, len(masks[0]), SLICE_ROWS):
                 self._forbid(scores, *(self._send(np.array(each[first : first + SLICE_ROWS])) for each in masks))

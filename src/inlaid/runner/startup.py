@@ -13,7 +13,7 @@ from inlaid.config import Capacity, EngineConfig
 from inlaid.kernels.backend import cdiv, uses_triton
 from inlaid.models.base import Model
 from inlaid.models.encoder import EncoderReader
-from inlaid.models.readers import ImageReader, Reader, options_by_reader
+from inlaid.models.readers import AudioReader, ImageReader, Reader, options_by_reader
 from inlaid.prompt import Media, Prompt
 from inlaid.runner.graphs import DecodeGraphs
 from inlaid.runner.runner import Runner
@@ -51,8 +51,11 @@ def start_runner(
         free_bytes = psutil.virtual_memory().available
         if config.kv_cache_tokens is None:
             free_bytes = int(min(free_bytes * CPU_CACHE_SHARE, CPU_CACHE_LIMIT))
-    token_bytes = sum(math.prod(shape) for shape in model.cache_shapes) * dtype.itemsize
-    capacity = _with_pages(capacity, config, free_bytes // token_bytes)
+    token_bytes = math.prod(model.cache_shape) * dtype.itemsize
+    token_bytes += bool(model.num_cross_layers) * cdiv(8 * capacity.max_num_seqs, capacity.page_size)  # page tables
+    item_rows = max((reader.most_attended_rows for reader in readers.values()), default=0)
+    item_pages = capacity.count_cross_pages(item_rows) if item_rows else 0
+    capacity = _with_pages(capacity, config, free_bytes // token_bytes, item_pages)
 
     runner = Runner(model, capacity, device, dtype)
     if device.type == "cuda":
@@ -72,15 +75,17 @@ def _capacity_without_pages(model: Model, readers: Readers, config: EngineConfig
         options = reader.resolve_options(layers)
         if isinstance(reader, ImageReader):
             max_item_patches = max(max_item_patches, reader.max_patches(options))
+    max_item_patches = max([max_item_patches, *(reader.most_attended_rows for reader in readers.values())])
     return Capacity(
         max_model_len=config.max_model_len or model.max_positions,
         max_num_seqs=config.max_num_seqs,
         max_step_tokens=config.max_num_batched_tokens or (8192 if device.type == "cuda" else 2048),
         max_step_patches=config.max_encoder_patches,
         max_item_patches=max_item_patches,
-        num_media_rows=config.encoder_cache_tokens if readers else 0,
+        num_media_rows=config.encoder_cache_tokens * any(not each.most_attended_rows for each in readers.values()),
         num_pages=0,
         page_size=config.block_size,
+        cross_page_rows=model.num_cross_layers and model.cache_shape[0] // model.num_cross_layers * config.block_size,
     )
 
 
@@ -88,23 +93,26 @@ def _largest_calls(readers: Readers, capacity: Capacity) -> list[list[Media]]:
     """The heaviest call of each encoder. A slice of video costs no more than an image."""
     calls = []
     for reader in readers.values():
-        if isinstance(reader, ImageReader):
-            calls.append([reader.blank(capacity.max_item_patches)])
+        if isinstance(reader, ImageReader | AudioReader):
+            media = reader.blank(capacity.max_item_patches)
+            calls.append([media] * cdiv(capacity.max_item_patches, media.num_patches))
         elif isinstance(reader, EncoderReader) and (examples := reader.encoder.examples()):
             media = reader.media(b"", examples[0])
             calls.append([media] * max(1, min(capacity.max_step_patches, capacity.max_step_tokens) // media.num_rows))
     return calls
 
 
-def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int) -> Capacity:
+def _with_pages(capacity: Capacity, config: EngineConfig, num_free_tokens: int, item_pages: int) -> Capacity:
     page_size = capacity.page_size
     if config.kv_cache_tokens is None:
-        num_useful_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, page_size)
+        num_useful_pages = capacity.max_num_seqs * (cdiv(capacity.max_model_len, page_size) + item_pages)
         num_pages = min(num_free_tokens // page_size, max(num_useful_pages, 4096))
     else:
         num_pages = cdiv(config.kv_cache_tokens, page_size)
+        if num_pages <= item_pages:
+            raise ValueError(f"kv_cache_tokens must be more than {item_pages * page_size}, which one item's keys take.")
     num_tokens = num_pages * page_size
-    if num_pages < 1 or num_tokens > num_free_tokens:
+    if num_pages <= item_pages or num_tokens > num_free_tokens:
         raise ValueError(
             f"After the weights and a step's activations, memory has room for {max(num_free_tokens, 0)} tokens of KV "
             "cache, which is too few. Raise gpu_memory_utilization, or lower kv_cache_tokens, max_num_batched_tokens, "
@@ -148,7 +156,10 @@ def _measure_memory(
 def _rehearse(runner: Runner, capacity: Capacity, largest: Sequence[Sequence[Media]]) -> None:
     """Run the heaviest work that admission allows, on the spare page. This also compiles every kernel."""
     for items in largest:
-        runner.store.run(items)
+        rows = runner.store.run(items)
+        for _ in runner.model.cross_keys(rows) if runner.cache.cross and not items[0].encoder else ():
+            pass
+        del rows
     costly = Sampling(max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, logit_bias=((0, 1),), logprobs=1)
     num_sequences = min(capacity.max_num_seqs, capacity.max_step_tokens)
     lengths, num_spare = [], capacity.max_step_tokens - num_sequences

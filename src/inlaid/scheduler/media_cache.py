@@ -1,6 +1,7 @@
 """Which items the runner holds encoded rows for."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from inlaid.prompt import Media
 
@@ -24,6 +25,7 @@ class MediaCache:
     def begin_step(self) -> None:
         self.encode: list[Media] = []
         self.drop: list[bytes] = []
+        self.cross_pages: dict[bytes, Sequence[int]] = {}
         self._pinned: set[bytes] = set()
         self._num_pinned_rows = self._num_patches = 0
 
@@ -32,20 +34,30 @@ class MediaCache:
         if media.key in self._pinned:
             return True
         if media.key not in self._rows_of:
-            over_budget = self.encode and self._num_patches + media.num_patches > self._max_step_patches
-            if over_budget or self._num_pinned_rows + media.num_rows > self._num_rows:
+            if self._num_pinned_rows + media.num_rows > self._num_rows or not self._take_turn(media):
                 return False
             while self.num_free_rows < media.num_rows:  # the pinned are the most recent, so they stay
                 self.drop.append(next(iter(self._rows_of)))
                 self.forget(self.drop[-1])
             self._rows_of[media.key] = media.num_rows
             self.num_free_rows -= media.num_rows
-            self._num_patches += media.num_patches
-            self.encode.append(media)
         self._rows_of.move_to_end(media.key)
         self._pinned.add(media.key)
         self._num_pinned_rows += media.num_rows
         return True
 
+    def fill_pages(self, media: Media, pages: Sequence[int]) -> bool:
+        """The same for an item that is attended to. It shares the step's budget, but is kept in those pages."""
+        if has_turn := self._take_turn(media):
+            self.cross_pages[media.key] = pages
+        return has_turn
+
     def forget(self, key: bytes) -> None:
-        self.num_free_rows += self._rows_of.pop(key)
+        self.num_free_rows += self._rows_of.pop(key, 0)
+
+    def _take_turn(self, media: Media) -> bool:
+        if self.encode and self._num_patches + media.num_patches > self._max_step_patches:
+            return False
+        self._num_patches += media.num_patches
+        self.encode.append(media)
+        return True

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from inlaid.config import Capacity
 from inlaid.prompt import extend_page_keys
 from inlaid.request import Request
+from inlaid.scheduler.cross_cache import CrossCache, Holding
 from inlaid.scheduler.media_cache import MediaCache
 from inlaid.scheduler.pages import PagePool
 from inlaid.step import Admission, Chunk, Stats, Step
@@ -18,6 +19,7 @@ class Scheduler:
         self.capacity = capacity
         self.pages = PagePool(capacity.num_pages)
         self.media = MediaCache(capacity.num_media_rows, capacity.max_step_patches)
+        self.cross = CrossCache(self.pages, self.media, capacity)
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.running: dict[int, Request] = {}  # oldest first
         self.num_preemptions = self._num_tokens_sought = self._num_tokens_found = 0
@@ -61,7 +63,7 @@ class Scheduler:
                 chunks.append(self._advance(request, end))
             if request.num_computed < len(request.token_ids):
                 break  # nothing overtakes it, so only the youngest sequence is ever part-way through its prompt
-        step = Step(chunks, admitted, self.media.encode, self.media.drop)
+        step = Step(chunks, admitted, self.media.encode, self.media.drop, self.media.cross_pages)
         self.media.begin_step()  # let go of the pixels
         return step
 
@@ -87,16 +89,20 @@ class Scheduler:
         """
         for key in failed_keys:
             self.media.forget(key)
-        page_size = self.capacity.page_size
-        spoiled: set[int] = set()
+        page_size, chunks = self.capacity.page_size, {chunk.request_id: chunk for chunk in step.chunks}
+        spoiled = {page for key in failed_keys for page in step.cross_pages.get(key, ())}
         victims = []
-        for chunk in step.chunks:
-            request = self.running[chunk.request_id]
-            spans = chunk.prompt.spans_between(chunk.start, chunk.end)
-            bad_pages = [span.start // page_size for span in spans if span.media.key in failed_keys]
+        for request in self.running.values():
+            chunk, prompt, attended = chunks.get(request.id), request.prompt, self.cross.held[request.id].pages
+            start, end = (chunk.start, chunk.end) if chunk else (request.num_computed,) * 2
+            starts = [span.start for span in prompt.spans_between(start, end) if span.media.key in failed_keys]
+            starts += [
+                max(view.start, start) for view in prompt.views if view.media.key in attended.keys() & failed_keys
+            ]
+            bad_pages = [first // page_size for first in starts]
             bad_pages += [index for index, page in enumerate(request.pages) if page in spoiled]
             if bad_pages:
-                request.num_computed = min(bad_pages) * page_size
+                request.num_computed = min(request.num_computed, min(bad_pages) * page_size)
                 spoiled.update(request.pages[min(bad_pages) :])
                 victims.append(request)
         for page in spoiled:
@@ -110,28 +116,36 @@ class Scheduler:
         page_size = self.capacity.page_size
         cached = self._find_cached(request)
         num_new_pages = -(-request.num_tokens // page_size) - len(cached)
+        holding = self.cross.find(request, len(cached) * page_size)
+        found = cached + holding.all_pages()
         # Leave a page for each running sequence, or this one would soon be preempted.
-        if num_new_pages + self.pages.count_unheld(cached) + len(self.running) > self.pages.num_free:
+        if (
+            num_new_pages + holding.num_missing + self.pages.count_unheld(found) + len(self.running)
+            > self.pages.num_free
+        ):
             return None
-        self.pages.hold(cached)
+        self.pages.hold(found)
+        self.cross.complete(request, holding)
         request.pages.extend(cached)
         request.pages.extend(self.pages.allocate() for _ in range(num_new_pages))
         request.num_keyed_pages = len(cached)
         request.num_computed = len(cached) * page_size
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed
-            self._count_lookups(request)
+            self._count_lookups(request, holding)
         request.row = self._free_rows.pop()
         self.running[request.id] = self.waiting.pop(request.id)
         output_ids: Sequence[int] = request.token_ids[request.num_prompt_tokens :]
         admitted.append(Admission(request.row, request.prompt, request.sampling, output_ids))
         return request
 
-    def _count_lookups(self, request: Request) -> None:
+    def _count_lookups(self, request: Request, holding: Holding) -> None:
         self._num_tokens_sought += request.num_prompt_tokens
         self._num_tokens_found += request.num_computed
         ends = {span.media.key: span.end for span in request.prompt.spans if not span.media.is_ready}
-        self._num_items_sought += len(ends)
+        num_attended = len({view.media.key for view in request.prompt.views})
+        self._num_items_sought += len(ends) + num_attended
+        self._num_items_found += num_attended - len(holding.unfilled)
         self._num_items_found += sum(end <= request.num_computed or key in self.media for key, end in ends.items())
 
     def _find_cached(self, request: Request) -> list[int]:
@@ -151,7 +165,7 @@ class Scheduler:
 
     def _reach(self, request: Request, budget: int) -> int:
         """How far the request gets in this step: as far as the budget, or to an item that must wait."""
-        end = min(request.num_tokens, request.num_computed + budget)
+        end = self.cross.reach(request, min(request.num_tokens, request.num_computed + budget))
         if request.num_computed < request.num_prompt_tokens:
             for span in request.prompt.spans_between(request.num_computed, end):
                 if not span.media.is_ready and not self.media.provide(span.media):
@@ -169,7 +183,7 @@ class Scheduler:
         token_ids, pages = request.token_ids[start:end], request.pages.tobytes()
         return Chunk(
             request.id, request.name, request.row, request.prompt, request.sampling,
-            start, end, token_ids, pages, samples, scored,
+            start, end, token_ids, pages, samples, scored, self.cross.held[request.id].table,
         )  # fmt: skip
 
     def _publish_pages(self, request: Request) -> None:
@@ -188,6 +202,7 @@ class Scheduler:
         assert request.row is not None
         self._publish_pages(request)
         self.pages.release(request.pages)
+        self.cross.release(request)  # last, so that they are evicted last: they cost the most to make again
         self._free_rows.append(request.row)
         del self.running[request.id], request.pages[:]
         request.row, request.num_computed = None, 0

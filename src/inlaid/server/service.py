@@ -251,7 +251,7 @@ def _params(body: schema.Generation, structure: Json | None, **own: Any) -> Samp
 
 
 def _spans(prompt: Prompt) -> list[Json]:
-    return [{"start": span.start, "length": span.length, "modality": span.media.label} for span in prompt.spans]
+    return [{"start": span.start, "length": span.length, "modality": span.media.label} for span in prompt.places]
 
 
 def _noting_spans(build: Callable[[], Prompt], reply: Reply, is_wanted: bool) -> Prompt:

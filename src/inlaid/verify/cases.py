@@ -8,10 +8,10 @@ import torch
 
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.encoder import EncoderReader
-from inlaid.models.readers import ImageReader, Reader, VideoReader
+from inlaid.models.readers import AudioReader, ImageReader, Reader, VideoReader
 from inlaid.parts import Embeds
 from inlaid.verify.reference_inputs import Clip, reference_inputs
-from inlaid.verify.samples import FRAME_RATE, NUM_FRAMES, lossless_clip, pan, photo, photo_file
+from inlaid.verify.samples import FRAME_RATE, NUM_FRAMES, lossless_clip, melody, pan, photo, photo_file
 from inlaid.verify.stepper import Stepper
 
 BEFORE, AFTER = "Here is something for you to look at, and then a short question.\n", "\nWhat does it show? It shows"
@@ -28,11 +28,17 @@ def make_cases(checkpoint: Checkpoint, stepper: Stepper, image_options: Mapping[
     texts = [f"{BEFORE}{words}{AFTER}" for words in ("A cup of coffee on a table.", "A rocket on its launch pad.")]
     cases = [Case("text", {"prompt": texts[0]}, {"prompt": texts[1]}, partial(reference_inputs, checkpoint, texts[0]))]
     cases.append(_embeddings(checkpoint, stepper))
+    if any(reader.is_required for reader in stepper.readers.values()):
+        cases.clear()
     for name, reader in stepper.readers.items():
         if isinstance(reader, ImageReader):
             cases.append(_image(checkpoint, reader, image_options))
         elif isinstance(reader, VideoReader):
             cases.append(_video(checkpoint, reader))
+        elif isinstance(reader, AudioReader):
+            prompt, other = (_prompt(reader, melody(seed)) for seed in range(2))
+            inputs = partial(reference_inputs, checkpoint, prompt["prompt"], sounds=[melody(0)])
+            cases.append(Case("audio", prompt, other, inputs))
         elif isinstance(reader, EncoderReader):
             examples = reader.encoder.examples()
             if len(examples) < 2 or len({reader.media(b"", each).num_rows for each in examples[:2]}) > 1:

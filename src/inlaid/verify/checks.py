@@ -8,6 +8,7 @@ import torch
 
 from inlaid.config import EngineConfig
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.mllama import MllamaImages
 from inlaid.models.readers import options_by_reader
 from inlaid.models.registry import FAMILIES
 from inlaid.verify.cases import Case, make_cases
@@ -49,6 +50,8 @@ def _image_options(stepper: Stepper, config: EngineConfig) -> dict[str, object]:
         return {}
     layers = options_by_reader(stepper.readers, config.mm_processor_kwargs).get(reader, ())
     options = {name: value for layer in layers for name, value in layer.items()}
+    if isinstance(reader, MllamaImages):  # the reference can't be told to make fewer tiles
+        return {"max_image_tiles": reader.max_tiles}
     return options or dict(reader.low_detail if stepper.engine.device.type == "cpu" else {})
 
 

@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
 
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.mel import SAMPLE_RATE
 from inlaid.models.smolvlm_readers import in_words
 
 QWEN_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
@@ -32,8 +34,19 @@ def reference_inputs(
     images: Sequence[Image.Image] = (),
     clips: Sequence[Clip] = (),
     options: Mapping[str, Any] | None = None,
+    sounds: Sequence[np.ndarray] = (),
 ) -> dict[str, Any]:
     """`text` has the model's own placeholders, and `options` are for the images."""
+    if checkpoint.config.model_type == "mllama":
+        images_processor = transformers.MllamaImageProcessorPil.from_pretrained(checkpoint.folder)
+        processor = transformers.MllamaProcessor(images_processor, checkpoint.load_tokenizer())
+        made = processor([list(images)] if images else None, [text], add_special_tokens=False, return_tensors="pt")
+        return {name: made[name] for name in made.keys() - {"attention_mask"}}
+    if checkpoint.config.model_type == "whisper":
+        extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+        features = extractor(list(sounds), sampling_rate=SAMPLE_RATE, return_tensors="pt")["input_features"]
+        token_ids = [checkpoint.config.decoder_start_token_id, *checkpoint.tokenizer.encode(text, add_special_tokens=False)]
+        return {"input_ids": torch.tensor([token_ids]), "input_features": features}
     tensors: dict[str, Any] = {}
     if images or clips:
         expand = _expand_qwen if checkpoint.config.model_type.startswith("qwen") else _expand_smolvlm

@@ -75,11 +75,12 @@ class Runs:
             for span in request.prompt.spans
             if not (span.first_row or span.media.is_ready or span.media.encoder)
         ]
+        attended = [view.media for view in request.prompt.views]
+        items += attended
         pixels = as_array(self._stepper.model.pixel_values(items)).ravel() if items else np.zeros(0)
         length = len(request.prompt)
-        return Trace(
-            request.prompt.token_ids, pixels, np.vstack(rows)[:length], np.vstack(positions)[:length], logprobs
-        )
+        given = [np.vstack(rows)[:length], *(as_array(self._stepper.model.encode([each])) for each in attended)]
+        return Trace(request.prompt.token_ids, pixels, np.vstack(given), np.vstack(positions)[:length], logprobs)
 
     def _chunked(self, prompt: Mapping[str, Any], length: int) -> np.ndarray:
         self._stepper.set_step_tokens(length // 14 * 2 + 1)  # odd, so that it ends inside items and pages
@@ -102,7 +103,7 @@ class Runs:
             while request.num_computed < num_tokens and scheduler.find(request.id):
                 self._stepper.step()
             if request.id in scheduler.running:
-                pages = list(request.pages)
+                pages = [*request.pages, *scheduler.cross.held[request.id].all_pages()]
                 scheduler.preempt(request)
                 for page in pages:
                     scheduler.pages.forget(page)

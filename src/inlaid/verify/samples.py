@@ -1,4 +1,4 @@
-"""Photos and clips to check with."""
+"""Photos, clips and sounds to check with."""
 
 import io
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+
+from inlaid.models.mel import SAMPLE_RATE
 
 NUM_FRAMES, FRAME_RATE = 4, 2
 
@@ -34,3 +36,11 @@ def lossless_clip(frames: Sequence[Image.Image]) -> bytes:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.array(frame))))
         container.mux(stream.encode())
     return file.getvalue()
+
+
+def melody(seed: int, seconds: float = 2) -> np.ndarray:
+    """Eight random notes a second, over a little noise."""
+    random, num_samples = np.random.default_rng(seed), round(seconds * SAMPLE_RATE)
+    pitches = random.uniform(100, 3000, int(8 * seconds) + 1).repeat(SAMPLE_RATE // 8)[:num_samples]
+    tones = 0.3 * np.sin(2 * np.pi * np.cumsum(pitches) / SAMPLE_RATE)
+    return (tones + random.normal(0, 0.01, num_samples)).astype(np.float32)

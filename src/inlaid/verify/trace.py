@@ -23,7 +23,7 @@ class Check(NamedTuple):
 class Trace(NamedTuple):
     tokens: np.ndarray
     pixels: np.ndarray  # flat
-    rows: np.ndarray  # [tokens, width]: what the decoder is given
+    rows: np.ndarray  # what the decoder is given: a row for each token, then those that it attends to
     positions: np.ndarray  # [tokens, 3]
     logprobs: np.ndarray  # [generated tokens, vocabulary]
 

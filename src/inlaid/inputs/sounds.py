@@ -1,0 +1,125 @@
+"""Reads sound as one channel at the model's rate: the mean of its channels, resampled along time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import groupby
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from inlaid.config import Access
+from inlaid.errors import InvalidRequest, check_number
+from inlaid.inputs.containers import decoded, open_track, packets_of
+from inlaid.inputs.sources import is_file, open_source
+from inlaid.models.mel import SAMPLE_RATE
+from inlaid.parts import Audio
+
+Block = tuple[np.ndarray, float]  # float32 samples of one channel, and their rate
+RATES = 1000, 1_000_000
+MAX_CHANNELS = 64
+BLOCK_SAMPLES = 2**16
+
+
+class TooLong(InvalidRequest):
+    pass
+
+
+def as_audio(value: Any) -> Audio:
+    """Also from vLLM's (samples, rate), and from the dict of Hugging Face's datasets."""
+    if isinstance(value, Audio):
+        return value
+    if isinstance(value, dict) and value.keys() >= {"array", "sampling_rate"}:
+        return Audio(value["array"], sample_rate=value["sampling_rate"])
+    return Audio(value[0], sample_rate=value[1]) if is_samples_and_rate(value) else Audio(value)
+
+
+def is_samples_and_rate(value: Any) -> bool:
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == 2
+        and [np.isscalar(each) for each in value] == [0, 1]
+        and not is_file(value[1])
+    )
+
+
+def open_sound(audio: Audio, access: Access, files: ExitStack) -> Iterator[Block]:
+    """Fetches it now, and decodes it as the blocks are asked for."""
+    if not is_file(audio.source):
+        rate = SAMPLE_RATE if audio.sample_rate is None else check_number("sample_rate", audio.sample_rate, *RATES)
+        samples = _as_channels(audio.source)
+        return ((_mix(samples[:, at : at + BLOCK_SAMPLES]), rate) for at in range(0, samples.shape[1], BLOCK_SAMPLES))
+    if audio.sample_rate is not None:
+        raise InvalidRequest("a file has its own rate, so sample_rate is only for an array")
+    return file_blocks(files.enter_context(open_source(audio.source, access)))
+
+
+def file_blocks(file: BinaryIO) -> Iterator[Block]:
+    with open_track(file, "audio") as (container, stream):
+        for frame in decoded(stream, packets_of(container, stream)):
+            num_channels = frame.layout.nb_channels
+            if frame.format.is_planar and num_channels >= 8:  # PyAV miscounts so many planes, and may crash
+                frame = _packed(frame)
+            samples = frame.to_ndarray()
+            by_channel = samples if frame.format.is_planar else samples.reshape(-1, num_channels).T
+            yield _mix(by_channel), check_number("its sample rate", frame.sample_rate, *RATES)
+
+
+def resampled(blocks: Iterable[Block], max_samples: float) -> Iterator[np.ndarray]:
+    """At `SAMPLE_RATE`. Raises `TooLong` as soon as there are more than `max_samples`."""
+    count, has_any = 0, False
+    for rate, run in groupby(blocks, key=lambda block: block[1]):  # joined recordings may differ
+        for samples in _resample((block[0] for block in run), rate):
+            if (count := count + len(samples)) > max_samples:
+                raise TooLong(f"it is longer than {max_samples / SAMPLE_RATE:g} seconds")
+            has_any = True
+            yield samples
+    if not has_any:
+        raise InvalidRequest("it has no samples")
+    if not count:  # shorter than one sample at the new rate
+        yield np.zeros(1, np.float32)
+
+
+def _resample(blocks: Iterable[np.ndarray], rate: float) -> Iterator[np.ndarray]:
+    if rate == SAMPLE_RATE:
+        yield from blocks
+        return
+    import soxr
+
+    stream = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+    yield from map(stream.resample_chunk, blocks)
+    yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _packed(frame: Any) -> Any:
+    import av
+
+    [packed] = av.AudioResampler(format="flt").resample(frame)
+    return packed
+
+
+def _as_channels(source: Any) -> np.ndarray:
+    """[channels, samples]. Of two axes, the shorter is the channels."""
+    if isinstance(source, torch.Tensor):
+        source = (source.float() if source.is_floating_point() else source).numpy(force=True)
+    elif isinstance(source, list | tuple) and all(type(each) is float for each in source):
+        source = np.array(source)
+    if not isinstance(source, np.ndarray):
+        raise InvalidRequest(f"it must be a path, a URL, bytes or an array of samples, not {type(source).__name__}")
+    if source.dtype.kind != "f" and source.dtype.name not in ("uint8", "int16", "int32"):
+        raise InvalidRequest(f"its samples must be floats from -1 to 1, or uint8, int16 or int32, not {source.dtype}")
+    if source.ndim not in (1, 2) or (source.ndim == 2 and min(source.shape) > MAX_CHANNELS):
+        raise InvalidRequest(f"an array must have samples, and up to {MAX_CHANNELS} channels, not shape {source.shape}")
+    samples = np.atleast_2d(source)
+    return samples.T if samples.shape[0] > samples.shape[1] > 0 or not len(samples) else samples
+
+
+def _mix(by_channel: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        mixed = by_channel.mean(0, dtype=np.float64)
+    if by_channel.dtype.kind in "iu":
+        full = 2.0 ** (8 * by_channel.dtype.itemsize - 1)
+        mixed = mixed / full - (by_channel.dtype.kind == "u")
+    elif not (np.abs(mixed) < 2**10).all():  # a lossy codec overshoots 1, but never so far
+        raise InvalidRequest("its samples must be finite, and scaled to about -1 to 1")
+    return mixed.astype(np.float32)

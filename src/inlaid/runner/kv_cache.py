@@ -1,0 +1,36 @@
+"""The memory behind the pages."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inlaid.config import Capacity
+from inlaid.kernels.backend import to_device
+from inlaid.kernels.paging import Folding
+from inlaid.models.base import Model
+from inlaid.prompt import Media
+
+
+class KVCache:
+    """A page is the same slots in every self-attention layer. It holds either a sequence's keys or an item's."""
+
+    def __init__(self, model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
+        num_layers, *heads = model.cache_shape
+        num_slots = (capacity.num_pages + 1) * capacity.page_size  # padding rows have a spare page
+        whole = torch.empty((num_layers, num_slots, *heads), device=device, dtype=dtype)
+        fold = capacity.cross_page_rows // capacity.page_size
+        self.folding = Folding(capacity.page_size, fold, num_slots)
+        self.layers = whole.unbind()
+        self.cross = [whole[n * fold : (n + 1) * fold].flatten(0, 1) for n in range(model.num_cross_layers)]
+
+    def write_cross(self, keys: Iterable[Tensor], items: Sequence[Media], pages: Mapping[bytes, Sequence[int]]) -> None:
+        """`keys` has a tensor for each cross layer, with the items' rows end to end."""
+        slots = []
+        for item in items:
+            entries, places = np.divmod(np.arange(item.num_rows), self.folding.page_rows)
+            slots.append(self.folding.slots(np.array(pages[item.key])[entries], places))
+        device_slots = to_device(np.concatenate(slots), self.layers[0].device)
+        for cache, own in zip(self.cross, keys, strict=True):
+            cache.index_copy_(0, device_slots, own)
