@@ -19,6 +19,7 @@ VENV = ROOT / ".venv"
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+TRITON_SERVER = "nvidia-pytriton==0.7.0"
 LINTERS = [("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("lint-imports",)]
 
 
@@ -26,8 +27,8 @@ def run(program: str, *arguments: str, cwd: "Path | None" = None) -> int:
     return subprocess.call([str(PROGRAMS / program), *arguments], cwd=cwd)
 
 
-def pip_install(*arguments: str, hide_errors: bool = False) -> bool:
-    command = [str(PROGRAMS / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+def pip_install(*arguments: str, hide_errors: bool = False, programs: Path = PROGRAMS) -> bool:
+    command = [str(programs / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
     return subprocess.call(command, stdout=sys.stderr, stderr=subprocess.DEVNULL if hide_errors else None) == 0
 
 
@@ -61,6 +62,17 @@ def set_up(extras: str) -> None:
     stamp.write_text(wanted)
 
 
+def set_up_triton_server() -> None:
+    """For the tests. NVIDIA's build needs NumPy 1, so it has an environment of its own."""
+    folder = VENV / "triton"
+    if sys.platform != "linux" or (folder / "installed").exists():
+        return
+    venv.create(folder, with_pip=True, symlinks=True)
+    if not pip_install(TRITON_SERVER, "numpy<2", programs=folder / "bin"):
+        sys.exit("Couldn't install Triton Inference Server. The reason is above.")
+    (folder / "installed").touch()
+
+
 def main(command: str = "--help", *arguments: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Inlaid needs Python 3.11 or later.")
@@ -70,6 +82,7 @@ def main(command: str = "--help", *arguments: str) -> int:
     set_up("[dev]" if command in ("test", "lint") else "")
     if command == "test":
         if not arguments:  # the whole suite, whose small models gain more from processes than from threads
+            set_up_triton_server()
             num_cores = os.cpu_count() or 1
             num_workers = min(4, num_cores)
             os.environ.setdefault("OMP_NUM_THREADS", str(min(4, num_cores // num_workers)))

@@ -50,6 +50,16 @@ def qwen_vl(families):
 
 
 @pytest.fixture
+def mllama(families):
+    return families("mllama")
+
+
+@pytest.fixture
+def whisper(families):
+    return families("whisper")
+
+
+@pytest.fixture
 def llama(families):
     return families("llama")
 

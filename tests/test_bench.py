@@ -1,6 +1,7 @@
 """The benchmark's arithmetic and inputs. Nothing here is timed."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,12 +9,10 @@ from tiny import picture
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from inlaid.bench import gpu
 from inlaid.bench.floor import Ceilings, DecoderWork, qwen_tower_flops, smolvlm_tile_flops
 from inlaid.bench.photos import Photos
 from inlaid.bench.report import Figure, Report
-from inlaid.bench.shapes import write_qwen2_5_vl_7b
-from inlaid.models.checkpoint import Checkpoint
+from inlaid.bench.subjects import LlamaVision, QwenVL
 
 
 def count_flops(work):
@@ -42,12 +41,20 @@ def test_the_decoders_floor_counts_what_torch_counts(llama):
 
 
 def test_the_7b_floors(tmp_path):
-    write_qwen2_5_vl_7b(tmp_path)
-    config, h200 = Checkpoint(tmp_path).config, Ceilings(780e12, 4.14e12)
-    work, tower = DecoderWork(config.text_config, 2), qwen_tower_flops(config.vision_config, gpu.SIDE_CELLS)
-    assert work.request_time(h200, tower, gpu.NUM_PROMPT_TOKENS, 1) == pytest.approx(0.0344, rel=0.01)
-    assert 1 / work.lone_token_time(h200, gpu.NUM_PROMPT_TOKENS, 256) == pytest.approx(291, rel=0.01)
-    assert 1 / work.request_time(h200, tower, gpu.NUM_PROMPT_TOKENS, 128) == pytest.approx(25.4, rel=0.01)
+    (work, tower), h200 = QwenVL(tmp_path).work(), Ceilings(780e12, 4.14e12)
+    assert work.request_time(h200, tower, 1433, 1) == pytest.approx(0.0344, rel=0.01)
+    assert 1 / work.lone_token_time(h200, 1433, 256) == pytest.approx(291, rel=0.01)
+    assert 1 / work.request_time(h200, tower, 1433, 128) == pytest.approx(25.4, rel=0.01)
+
+
+def test_the_11b_floor_reads_each_weight_that_decoding_uses_and_the_images_keys(tmp_path):
+    subject = LlamaVision(tmp_path)
+    with torch.device("meta"):
+        matrices = {name: each.numel() for name, each in subject.load_peer().named_parameters() if each.ndim == 2}
+    unread = "vision_model|projector|embed_tokens|cross_attn.[kv]_proj"
+    expected = 2 * sum(count for name, count in matrices.items() if not re.search(unread, name))
+    expected += 2 * 2048 * (8 * 6404 + 32 * (64 + 128))
+    assert subject.work()[0].lone_token_time(Ceilings(1, 1), 64, 256) == pytest.approx(expected)
 
 
 def test_every_photo_is_different():

@@ -9,12 +9,13 @@ import torch
 import transformers
 from harness import Rig, assert_same, every_logprob, plain_rig, small_llm, table
 from PIL import Image
-from tiny import Family, clip, picture, randomise, reference_logprobs
+from tiny import MARKERS, Family, clip, picture, randomise, reference_logprobs
 
 from inlaid import LLM, SamplingParams
-from inlaid.bench import gpu as workloads
+from inlaid.bench.gpu import QUESTION
 from inlaid.bench.photos import Photos
 from inlaid.bench.shapes import QWEN_IMAGE_SETTINGS, write_qwen2_5_vl_7b
+from inlaid.bench.subjects import QwenVL
 
 pytestmark = pytest.mark.gpu
 
@@ -32,14 +33,14 @@ def mixed_prompts(family, count):
     return [family.prompt("Text " * (index + 1), items[index % 3](index), "?") for index in range(count)]
 
 
+@pytest.mark.parametrize("name", MARKERS)
 @pytest.mark.parametrize("num_requests", [3, 5, 9])
-def test_graphs_with_padding_equal_lone_eager_runs_in_any_order(video_family, num_requests):
-    rig, plain, replays = Rig(video_family, max_num_seqs=32, enable_prefix_caching=False), plain_rig(video_family), []
+def test_graphs_with_padding_equal_lone_eager_runs_in_any_order(families, name, num_requests):
+    family = families(name)
+    rig, plain, replays = Rig(family, max_num_seqs=32, enable_prefix_caching=False), plain_rig(family), []
     replay = rig.engine.runner.graphs.run
     rig.engine.runner.graphs.run = lambda chunks: replays.append(len(chunks)) or replay(chunks)
-    jobs = [
-        (prompt, every_logprob(5 + index)) for index, prompt in enumerate(mixed_prompts(video_family, num_requests))
-    ]
+    jobs = [(prompt, every_logprob(5 + index)) for index, prompt in enumerate(mixed_prompts(family, num_requests))]
     cases = [(job, plain.run(*job)) for job in jobs]
     for order in permutations(cases[:3]):
         requests = [(rig.add(*job), expected) for job, expected in [*order, *cases[3:]]]
@@ -49,7 +50,7 @@ def test_graphs_with_padding_equal_lone_eager_runs_in_any_order(video_family, nu
     assert set(replays) == set(range(1, num_requests + 1))
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "mllama"])
 def test_a_small_mixed_batch(families, name):
     """Small enough for compute-sanitizer, which docs/architecture.md says how to run."""
     family = families(name)
@@ -70,10 +71,12 @@ def test_rows_made_on_another_stream_are_waited_for(llama):
     assert_same(output, plain_rig(llama).run({"prompt_embeds": torch.ones(5, 96)}, every_logprob()))
 
 
-def test_a_launch_neither_waits_for_the_device_nor_compiles(vision_family, monkeypatch):
+@pytest.mark.parametrize("name", MARKERS)
+def test_a_launch_neither_waits_for_the_device_nor_compiles(families, name, monkeypatch):
     import triton
 
-    rig, compiled = Rig(vision_family, max_num_batched_tokens=50), []
+    family = families(name)
+    rig, compiled = Rig(family, max_num_batched_tokens=50), []
     launch = rig.engine.runner.launch
 
     def strict_launch(step):
@@ -91,7 +94,7 @@ def test_a_launch_neither_waits_for_the_device_nor_compiles(vision_family, monke
         {"repetition_penalty": 1.2, "frequency_penalty": 1, "min_tokens": 3, "logit_bias": {5: 1}},
         {"prompt_logprobs": 2},
     ]
-    prompts = [vision_family.prompt("Look ", picture(index, 60 + 31 * index), clip(index)) for index in range(3)]
+    prompts = [family.prompt("Look ", picture(index, 60 + 31 * index), clip(index)) for index in range(3)]
     prompts.append({"prompt_token_ids": [1, 321, 320], "prompt_table": torch.ones(2, 96)})
     requests = [rig.add(prompt, every_logprob(**each)) for prompt, each in zip(prompts, options, strict=True)]
     rig.finish()
@@ -157,7 +160,7 @@ def test_full_size_bf16_error_is_within_twice_the_references(tmp_path, large_gpu
 def test_full_size_serves_in_24_gb(tmp_path, large_gpu):
     write_qwen2_5_vl_7b(tmp_path)
     pictures = [*Photos(1024).take(40), Image.new("RGB", (3584, 3584), "teal"), picture(0, 2000, 900)]
-    token_ids = [workloads.START, workloads.PLACEHOLDER, workloads.END, *workloads.QUESTION]
+    token_ids = [*QwenVL.opening, *QUESTION]
     prompts = [{"prompt_token_ids": token_ids, "multi_modal_data": {"image": [each]}} for each in pictures]
     params = SamplingParams(max_tokens=64, ignore_eos=True, temperature=1, top_p=0.9, logprobs=5)
     torch.cuda.set_per_process_memory_fraction(24e9 / torch.cuda.mem_get_info()[1])

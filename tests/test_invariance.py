@@ -60,7 +60,12 @@ def test_every_cache_hit_length(family, block_size):
 def test_preemption_at_every_step(family, overlap, caching):
     params = every_logprob(8, prompt_logprobs=0, **PENALISED)
     expected = plain_rig(family).run(two_image_prompt(family), params)
-    rig = Rig(family, overlap=overlap, enable_prefix_caching=caching, max_num_batched_tokens=11)
+    rig = Rig(
+        family,
+        overlap=overlap,
+        enable_prefix_caching=caching,
+        max_num_batched_tokens=7 if family.name == "mllama" else 11,
+    )
     for num_steps in range(1, 100):
         request = rig.add(two_image_prompt(family, cache_salt=str(num_steps)), params)
         for _ in range(num_steps):
@@ -119,11 +124,12 @@ def test_random_traffic_in_tiny_pools(family, seed):
         cases.append((prompt, every_logprob(rng.randint(20, 60), seed=index, **extras)))
     plain = plain_rig(family)
     expected = [plain.run(*case) for case in cases]
+    attended = 3 * 24 * (family.name == "mllama")  # the keys of three images
     rig = Rig(
         family,
         overlap=seed % 2 == 0,
         block_size=rng.choice([1, 4, 8]),
-        kv_cache_tokens=max(len(each.prompt_token_ids) for each in expected) + 60,
+        kv_cache_tokens=max(len(each.prompt_token_ids) for each in expected) + 60 + attended,
         max_num_batched_tokens=rng.choice([5, 17, 64]),
         max_encoder_patches=40,
         encoder_cache_tokens=90 if "smolvlm" in family.name else 12,

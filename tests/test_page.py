@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from clips import steady, write_clip
 from serving import CHAT, Server, media, saved, user
+from sounds import tone, write_sound
 from tiny import picture
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -28,6 +30,13 @@ def server(families):
 
 @pytest.fixture
 def page(server):
+    with opened(server) as page:
+        page.fill("#key", "sesame")
+        yield page
+
+
+@contextmanager
+def opened(server):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
@@ -35,7 +44,6 @@ def page(server):
         page.on("pageerror", problems.append)
         page.on("request", lambda request: server.url in request.url or problems.append(request.url))
         page.goto(server.url)
-        page.fill("#key", "sesame")
         yield page
         assert problems == []
 
@@ -74,5 +82,16 @@ def test_output_errors_and_file_names_are_only_ever_text(page):
     assert page.text_content("#answer") == page.text_content("#reasoning") == MARKUP
     page.evaluate(DROP, [MARKUP, "audio/wav", [0]])
     ask(page)
-    assert "'audio_url', which this model doesn't take" in page.text_content("#error")
+    assert "'audio' input, but this model takes" in page.text_content("#error")
     assert page.locator("b, img").count() == 0 and page.evaluate("window.ran") is None
+
+
+def test_a_speech_recogniser_transcribes(whisper):
+    file = write_sound(tone(5))
+    with Server(whisper.folder) as server, opened(server) as page:
+        page.evaluate(DROP, ["tone.wav", "audio/wav", list(file)])
+        with page.expect_response("**/transcriptions"):
+            page.get_by_role("button", name="Transcribe").click()
+        page.get_by_role("button", name="Transcribe").wait_for()
+        expected = server.client.audio.transcriptions.create(model="tiny", file=file).text
+        assert page.text_content("#answer") == expected + "\n\n" and not page.is_visible("#question")

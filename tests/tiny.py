@@ -117,8 +117,30 @@ def randomise(model, scale=1.0):
             parameter.normal_(float(name.endswith("weight")), 0.2)
 
 
+def make_whisper(folder):
+    """Its windows have three seconds, and its timestamps begin at 270."""
+    names = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startofprev"]
+    special = {f"<|{name}|>": 256 + index for index, name in enumerate(names)} | {"<|notimestamps|>": 269}
+    config = transformers.WhisperConfig(
+        vocab_size=VOCAB_SIZE, d_model=48, encoder_layers=2, decoder_layers=2, encoder_attention_heads=2,
+        decoder_attention_heads=3, encoder_ffn_dim=56, decoder_ffn_dim=40, max_source_positions=150,
+        max_target_positions=128, decoder_start_token_id=257, bos_token_id=256, eos_token_id=256, pad_token_id=256,
+        begin_suppress_tokens=None,
+    )  # fmt: skip
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    randomise(model, 2)
+    model.get_input_embeddings().weight.data *= 0.3  # it is the output layer too
+    model.save_pretrained(folder)
+    edit_json(folder / "generation_config.json", is_multilingual=True)
+    write_tokenizer(folder, VOCAB_SIZE, special)
+    transformers.WhisperFeatureExtractor(chunk_length=3).save_pretrained(folder)
+    return Family("whisper", folder, model, transformers.AutoTokenizer.from_pretrained(folder), None)
+
+
 def make(name, folder):
     torch.manual_seed(0)
+    if name == "whisper":
+        return make_whisper(folder)
     is_vision = name in MARKERS
     builder = transformers.AutoModelForImageTextToText if is_vision else transformers.AutoModelForCausalLM
     model = builder.from_config(make_config(name)).eval()

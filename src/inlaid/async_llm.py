@@ -6,18 +6,20 @@ import os
 import uuid
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
+from inlaid.cancellation import check_wanted
 from inlaid.errors import InvalidRequest, brief
 from inlaid.frontend import Frontend, checked_copy
 from inlaid.inputs.snapshot import snapshot
-from inlaid.outputs import CompletionOutput, RequestOutput
+from inlaid.outputs import CompletionOutput, RequestOutput, Transcription
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import SamplingParams
 from inlaid.step import Update
+from inlaid.transcriber import SpeechOptions, joined
 
 
 @dataclass
@@ -92,6 +94,23 @@ class AsyncLLM(Frontend):
         """Continue one prompt, with no chat template. It streams as `chat` does."""
         return self._open(partial(self._intake.from_prompt, snapshot(prompt)), sampling_params, request_id, deltas)
 
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        prompt: str | None = None,
+        timestamps: bool = False,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        cache_salt: str | None = None,
+        deltas: bool = False,
+    ) -> AsyncGenerator[Transcription, None]:
+        """Write down one recording. There is an output for each window: all so far or, with `deltas`, what is new."""
+        options = SpeechOptions(language, task, prompt, timestamps, temperature, seed, cache_salt)
+        return self._stream_speech(self._transcribe(snapshot(audio), options), deltas)
+
     async def abort(self, request_id: str) -> None:
         """End that request's stream, with the finish reason "abort". An id that isn't running is ignored."""
         if stream := self._streams.get(request_id):
@@ -112,6 +131,34 @@ class AsyncLLM(Frontend):
         if self._streams.setdefault(stream.name, stream) is not stream:
             raise InvalidRequest(f"A request with the id {brief(name)} is already running.")
         return self._stream(stream, params, deltas)
+
+    async def _stream_speech(
+        self, windows: Generator[Transcription, None, None], deltas: bool
+    ) -> AsyncGenerator[Transcription, None]:
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Transcription | None] = asyncio.Queue()
+
+        def post(news: Transcription | None) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(inbox.put_nowait, news)
+
+        def listen() -> None:
+            with contextlib.closing(windows):
+                for news in windows:
+                    post(news)
+                    check_wanted()
+
+        self._host.check_running()
+        listening, heard = self._on_worker(listen), None
+        try:
+            listening.add_done_callback(lambda _: post(None))
+            while news := await inbox.get():
+                num_said, heard = len(heard.text) if heard else 0, joined(heard, news)
+                yield replace(news, text=heard.text[num_said:]) if deltas else heard
+            listening.result()
+        finally:
+            listening.cancel()
+            del listening  # its error's traceback holds this frame
 
     async def _stream(
         self, stream: _Stream, params: SamplingParams, deltas: bool

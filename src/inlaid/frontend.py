@@ -4,7 +4,7 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
@@ -26,9 +26,13 @@ from inlaid.inputs.requests import RequestFactory
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
 from inlaid.models.registry import find_family
+from inlaid.models.whisper import WhisperAudio
+from inlaid.outputs import RequestOutput, Transcription
 from inlaid.prompt import Prompt
 from inlaid.request import Request
 from inlaid.sampling_params import SamplingParams
+from inlaid.step import Update
+from inlaid.transcriber import SpeechOptions, Transcriber
 
 NUM_INTAKE_THREADS = 4096  # started as needed, so that waiting for a download or a decoder never holds up text
 
@@ -52,6 +56,10 @@ class Frontend:
         self._intake = Intake(checkpoint, readers, config, host.capacity, host.dtype, self._access)
         self._factory = RequestFactory(checkpoint, host.capacity)
         self._callers_tokenizer = cache(checkpoint.load_tokenizer)
+        self._readers, self._vocab_size = readers, checkpoint.vocab_size
+        self._transcriber = None
+        if isinstance(reader := readers.get("audio"), WhisperAudio):
+            self._transcriber = Transcriber(checkpoint, reader, config.max_audio_seconds, self._access)
         self._lock = threading.Lock()
         self._seeds = random.Random(config.seed)
         self._num_requests = 0
@@ -77,13 +85,40 @@ class Frontend:
         self, build_prompt: Callable[[], Prompt], params: SamplingParams, name: str | None = None
     ) -> Future[list[Request]]:
         """Decode, tokenise and check a request on a worker thread."""
+        return self._on_worker(self._maker(build_prompt, params, name))
+
+    def _maker(
+        self, build_prompt: Callable[[], Prompt], params: SamplingParams, name: str | None
+    ) -> Callable[[], list[Request]]:
+        """Ids and seeds are given out now, in the order of the calls."""
         self._host.check_running()
         with self._lock:
             request_ids = range(self._num_requests, self._num_requests + params.n)
             self._num_requests += params.n
             spare_seed = self._seeds.getrandbits(64)
         factory, name = self._factory, str(request_ids[0]) if name is None else name
-        return self._on_worker(lambda: factory.make(build_prompt(), params, request_ids, name, spare_seed))
+        return lambda: factory.make(build_prompt(), params, request_ids, name, spare_seed)
+
+    def _submit(self, prompt: Mapping[str, Any], params: SamplingParams) -> Future[RequestOutput]:
+        """Prepare a prompt on this thread, for one answer. Cancelling the future frees the request."""
+        [request] = self._maker(partial(self._intake.from_prompt, prompt), params, None)()
+        collector, host = self._collector([request]), self._host
+        future: Future[RequestOutput] = Future()
+
+        def listen(update: Update) -> None:
+            collector.inbox.append(update)
+            if update.finish_reason:
+                _fill(future, collector.take)
+
+        future.add_done_callback(lambda done: host.abort(collector.request_ids * done.cancelled()))
+        host.submit([request], listen)
+        return future
+
+    def _transcribe(self, audio: Any, options: SpeechOptions) -> Generator[Transcription, None, None]:
+        if self._transcriber is None:
+            advice = "Send audio in a chat" if "audio" in self._readers else "Use Whisper"
+            raise InvalidRequest(f"This model isn't a speech recogniser. {advice}.")
+        return self._transcriber.run(audio, options, self._submit)
 
     def _on_worker(self, work: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
@@ -104,10 +139,18 @@ def checked_copy(params: SamplingParams | None) -> SamplingParams:
 def _settle(future: Future[Any], work: Callable[[], Any], host: EngineHost) -> None:
     """The future is never marked as running, so that cancelling it works at any time, and stops the work."""
     why_cancelled.set(partial(_why_cancelled, future, host))
+    _fill(future, partial(_if_wanted, work))
+
+
+def _if_wanted(work: Callable[[], Result]) -> Result:
+    check_wanted()
+    return without_frames(work)
+
+
+def _fill(future: Future[Any], work: Callable[[], Any]) -> None:
     with suppress(InvalidStateError):
         try:
-            check_wanted()
-            future.set_result(without_frames(work))
+            future.set_result(work())
         except Exception as error:
             # A traceback would lead back to the future, and so keep the request alive in a cycle.
             future.set_exception(

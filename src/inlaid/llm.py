@@ -2,9 +2,10 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
-from functools import partial
+from functools import partial, reduce
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -13,16 +14,21 @@ from tqdm.auto import tqdm
 from inlaid.collector import Collector
 from inlaid.errors import EngineError, InvalidRequest
 from inlaid.frontend import Frontend, checked_copy
+from inlaid.inputs.forms import as_items
 from inlaid.inputs.intake import NUM_DECODERS
 from inlaid.inputs.snapshot import snapshot, wait_for_callers_stream
-from inlaid.outputs import RequestOutput
+from inlaid.outputs import Transcription
 from inlaid.prompt import Prompt
 from inlaid.request import Request
 from inlaid.sampling_params import SamplingParams
 from inlaid.step import Update
+from inlaid.transcriber import SpeechOptions, joined
 
 Job = tuple[Callable[[], Prompt], SamplingParams | None]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Outcomes = Generator[tuple[int, Any], None, None]  # each job's index, and its output or error
+
+NUM_RECORDINGS_AT_ONCE = 64
 
 
 class LLM(Frontend):
@@ -66,6 +72,47 @@ class LLM(Frontend):
         builders = [partial(self._intake.from_prompt, prompt) for prompt in (prompts if is_list else [prompts])]
         return self._run(builders, sampling_params, return_exceptions, use_tqdm)
 
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        prompt: str | None = None,
+        timestamps: bool = False,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        cache_salt: str | None = None,
+        return_exceptions: bool = False,
+        use_tqdm: bool = True,
+    ) -> list[Any]:
+        """Write down a recording of any length, or a list of them. Returns a `Transcription` for each, in order."""
+        options = SpeechOptions(language, task, prompt, timestamps, temperature, seed, cache_salt)
+        recordings = as_items("audio", audio) if audio is not None else [None]
+        wait_for_callers_stream()
+        return _gather(self._transcriptions(recordings, options), len(recordings), return_exceptions, use_tqdm)
+
+    def _transcriptions(self, recordings: Sequence[Any], options: SpeechOptions) -> Outcomes:
+        def whole(recording: Any) -> Transcription | None:
+            with closing(self._transcribe(recording, options)) as news:
+                return reduce(joined, news, None)
+
+        queued = iter(enumerate(recordings))
+        running: dict[Future[Any], int] = {}
+        try:
+            while True:
+                for index, recording in islice(queued, NUM_RECORDINGS_AT_ONCE - len(running)):
+                    self._host.check_running()
+                    running[self._on_worker(partial(whole, recording))] = index
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    is_refused = isinstance(future.exception(), InvalidRequest | EngineError)
+                    yield running.pop(future), future.exception() if is_refused else future.result()
+        finally:
+            for future in running:
+                future.cancel()
+
     def _run(
         self, builders: Sequence[Callable[[], Prompt]], params: Params, return_exceptions: bool, use_tqdm: bool
     ) -> list[Any]:
@@ -73,17 +120,10 @@ class LLM(Frontend):
         if len(each_params) != len(builders):
             raise InvalidRequest(f"There are {len(builders)} prompts but {len(each_params)} SamplingParams.")
         wait_for_callers_stream()
-        outputs: list[Any] = [None] * len(builders)
-        progress = tqdm(total=len(builders), unit="prompt", delay=2, disable=None if use_tqdm else True, leave=False)
-        with progress, closing(self._outcomes(list(zip(builders, each_params, strict=True)))) as outcomes:
-            for index, outcome in outcomes:
-                if isinstance(outcome, Exception) and not return_exceptions:
-                    raise type(outcome)(f"Prompt {index}: {outcome}" if len(builders) > 1 else str(outcome))
-                outputs[index] = outcome
-                progress.update()
-        return outputs
+        outcomes = self._outcomes(list(zip(builders, each_params, strict=True)))
+        return _gather(outcomes, len(builders), return_exceptions, use_tqdm)
 
-    def _outcomes(self, jobs: Sequence[Job]) -> Generator[tuple[int, RequestOutput | Exception], None, None]:
+    def _outcomes(self, jobs: Sequence[Job]) -> Outcomes:
         """Yield each job's index and outcome as it ends. Closing this aborts the rest.
 
         Jobs enter in order, and only a little ahead of the engine, so a long list doesn't hold all its pixels.
@@ -130,3 +170,15 @@ class LLM(Frontend):
 
         self._host.submit(requests, listen)
         return collector
+
+
+def _gather(outcomes: Outcomes, count: int, return_exceptions: bool, use_tqdm: bool) -> list[Any]:
+    outputs: list[Any] = [None] * count
+    progress = tqdm(total=count, unit="prompt", delay=2, disable=None if use_tqdm else True, leave=False)
+    with progress, closing(outcomes):
+        for index, outcome in outcomes:
+            if isinstance(outcome, Exception) and not return_exceptions:
+                raise type(outcome)(f"Prompt {index}: {outcome}" if count > 1 else str(outcome))
+            outputs[index] = outcome
+            progress.update()
+    return outputs

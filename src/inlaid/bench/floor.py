@@ -49,27 +49,27 @@ def _time(work: Callable[[], object], on_gpu: bool) -> float:
 class DecoderWork:
     """For a Llama-style config, with 16-bit weights."""
 
-    def __init__(self, config: Any, cache_item_bytes: int) -> None:
+    def __init__(self, config: Any, cache_item_bytes: int, num_attended: int = 0) -> None:
+        """`num_attended` is the rows that its cross-attention layers see."""
         width, layers = config.hidden_size, config.num_hidden_layers
         head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
         q_width, kv_width = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
-        self._body = layers * width * (2 * q_width + 2 * kv_width + 3 * config.intermediate_size)
+        num_cross = len(getattr(config, "cross_attention_layers", ()))
+        own = layers - num_cross
+        self._body = width * (layers * (2 * q_width + 3 * config.intermediate_size) + own * 2 * kv_width)
         self._head = width * config.vocab_size
-        self._flops_per_key = 4 * layers * q_width
-        self._bytes_per_key = 2 * layers * kv_width * cache_item_bytes
+        self._flops_per_key, self._bytes_per_key = 4 * own * q_width, 2 * own * kv_width * cache_item_bytes
+        self._num_cross_keys = num_attended * num_cross / own  # counted as keys of every other layer
         self.weight_bytes = WEIGHT_BYTES * (self._body + self._head)
 
     def flops(self, num_prompt: int, num_output: int) -> float:
         num_rows = num_prompt + num_output - 1  # the last token is never fed back
-        return (
-            2 * self._body * num_rows
-            + 2 * self._head * num_output
-            + self._flops_per_key * num_rows * (num_rows + 1) / 2
-        )
+        num_keys = num_rows * ((num_rows + 1) / 2 + self._num_cross_keys)
+        return 2 * self._body * num_rows + 2 * self._head * num_output + self._flops_per_key * num_keys
 
     def cache_bytes(self, num_prompt: int, num_output: int) -> float:
         """What all of a request's decode steps read from the KV cache."""
-        return self._bytes_per_key * (num_output - 1) * (num_prompt + num_output / 2)
+        return self._bytes_per_key * (num_output - 1) * (num_prompt + num_output / 2 + self._num_cross_keys)
 
     def lone_token_time(self, ceilings: Ceilings, num_prompt: int, num_output: int) -> float:
         return (
@@ -100,3 +100,14 @@ def smolvlm_tile_flops(config: Any) -> float:
     block = width * (4 * width + 2 * vision.intermediate_size + 2 * num_patches)
     ends = width * (3 * vision.patch_size**2 + config.text_config.hidden_size)
     return 2 * num_patches * (vision.num_hidden_layers * block + ends)
+
+
+def mllama_tower_flops(config: Any) -> float:
+    """For an image of the most tiles, up to its cross keys and values. Rows of padding aren't counted."""
+    vision, text = config.vision_config, config.text_config
+    width, num_rows = vision.hidden_size, vision.max_num_tiles * ((vision.image_size // vision.patch_size) ** 2 + 1)
+    block = width * (4 * width + 2 * vision.intermediate_size + 2 * num_rows)
+    kv_width = text.hidden_size // text.num_attention_heads * text.num_key_value_heads
+    ends = width * 3 * vision.patch_size**2
+    ends += text.hidden_size * (vision.vision_output_dim + 2 * kv_width * len(text.cross_attention_layers))
+    return 2 * num_rows * ((vision.num_hidden_layers + vision.num_global_layers) * block + ends)

@@ -1,6 +1,6 @@
-"""The GPU workloads: the Qwen2.5-VL-7B shape with random weights, timed from JPEG bytes to the last token."""
+"""The GPU workloads: a published model's shape with random weights, timed from files' bytes to the last token."""
 
-import io
+import gc
 import random
 import statistics
 import tempfile
@@ -12,53 +12,47 @@ from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 
-from inlaid.bench.floor import DecoderWork, measure_ceilings, qwen_tower_flops
-from inlaid.bench.photos import Photos
+from inlaid.bench.floor import measure_ceilings
 from inlaid.bench.report import Figure, Report
-from inlaid.bench.shapes import QWEN_IMAGE_SETTINGS, QWEN_SPECIAL_TOKENS, write_qwen2_5_vl_7b
+from inlaid.bench.subjects import SUBJECTS, Files, Subject
 from inlaid.llm import LLM
 from inlaid.models.registry import choose_device
 from inlaid.sampling_params import SamplingParams
 
-SIDE, SIDE_CELLS, NUM_TEXT_TOKENS = 1024, 37, 64
-NUM_PROMPT_TOKENS = SIDE_CELLS**2 + NUM_TEXT_TOKENS
 DECODE_TOKENS, PHOTOS_TOKENS = 256, 128
-NUM_PHOTOS, PEER_BATCH = 256, 64
-START, PLACEHOLDER, END = (QWEN_SPECIAL_TOKENS[f"<|{name}|>"] for name in ("vision_start", "image_pad", "vision_end"))
-QUESTION = random.Random(0).sample(range(100_000), NUM_TEXT_TOKENS - 2)
-
+QUESTION = random.Random(0).sample(range(100_000), 62)
 FOLLOW_UP_TOKENS = 32
 NO_TOWER = "text-decode, no tower"
 
-Answer = Callable[[Sequence[bytes], int, Sequence[int]], None]  # generates so many tokens for a question on each JPEG
+Answer = Callable[[Sequence[Files], int, Sequence[int]], None]  # generates so many tokens for a question on each
 
 
-def run(workloads: Sequence[str], num_runs: int, with_peer: bool, options: Mapping[str, Any]) -> Report:
+def run(shape: str, workloads: Sequence[str], num_runs: int, with_peer: bool, options: Mapping[str, Any]) -> Report:
     device = choose_device(options["device"])
     if device.type != "cuda":
         raise ValueError(f"The workload {workloads[0]} needs a CUDA GPU. Without one, try `inlaid bench cpu`.")
     torch.cuda.set_device(device)
     ceilings = measure_ceilings(device)
     with tempfile.TemporaryDirectory() as folder:
-        write_qwen2_5_vl_7b(Path(folder))
-        config = transformers.AutoConfig.from_pretrained(folder)
-        options = {**options, "load_format": "dummy"}
+        subject, options = SUBJECTS[shape](Path(folder)), {**options, "load_format": "dummy"}
         with LLM(folder, **options) as llm:
-            ours = _measure(inlaid_answer(llm), workloads, num_runs, NUM_PHOTOS)
+            ours = _measure(subject, _inlaid_answer(subject, llm), workloads, num_runs, subject.num_requests)
             if "text-decode" in workloads:
                 ours["text-decode"] = _text_decode(llm, num_runs)
-        if "text-decode" in workloads:
-            with LLM(folder, **options | {"architecture": "Qwen2ForCausalLM"}) as llm:
+        if "text-decode" in workloads and subject.towerless:
+            with LLM(folder, **options | {"architecture": subject.towerless}) as llm:
                 ours[NO_TOWER] = _text_decode(llm, num_runs)
-        theirs = _measure(_peer_answer(folder, device), workloads, num_runs, PEER_BATCH) if with_peer else {}
+        theirs = {}
+        if with_peer:
+            theirs = _measure(subject, _peer_answer(subject, device), workloads, num_runs, subject.peer_batch)
+            gc.collect()
 
-    work, tower = DecoderWork(config.text_config, 2), qwen_tower_flops(config.vision_config, SIDE_CELLS)
+    (work, towers), num_prompt_tokens = subject.work(), subject.num_opening_tokens + len(QUESTION)
     units_and_floors = {
-        "first-token": ("ms", work.request_time(ceilings, tower, NUM_PROMPT_TOKENS, 1)),
-        "decode": ("tokens/s", work.lone_token_time(ceilings, NUM_PROMPT_TOKENS, DECODE_TOKENS)),
-        "photos": ("requests/s", work.request_time(ceilings, tower, NUM_PROMPT_TOKENS, PHOTOS_TOKENS)),
+        "first-token": ("ms", work.request_time(ceilings, towers, num_prompt_tokens, 1)),
+        "decode": ("tokens/s", work.lone_token_time(ceilings, num_prompt_tokens, DECODE_TOKENS)),
+        "photos": ("requests/s", work.request_time(ceilings, towers, num_prompt_tokens, PHOTOS_TOKENS)),
         "follow-up": ("ms", work.weight_bytes / ceilings.bytes_per_second),
         "text-decode": ("tokens/s", work.lone_token_time(ceilings, len(QUESTION), DECODE_TOKENS)),
     }
@@ -68,11 +62,11 @@ def run(workloads: Sequence[str], num_runs: int, with_peer: bool, options: Mappi
     return Report(torch.cuda.get_device_name(device), *ceilings, figures)
 
 
-def _measure(answer: Answer, workloads: Sequence[str], num_runs: int, batch_size: int) -> dict[str, list[float]]:
-    photos = Photos(SIDE)
-
+def _measure(
+    subject: Subject, answer: Answer, workloads: Sequence[str], num_runs: int, batch_size: int
+) -> dict[str, list[float]]:
     def seconds(count: int, max_tokens: int) -> float:
-        return _time(partial(answer, photos.take(count), max_tokens, QUESTION))
+        return _time(partial(answer, subject.take(count), max_tokens, QUESTION))
 
     seconds(1, DECODE_TOKENS if "decode" in workloads else 2)  # a warm-up, at every length that will be timed
     times = {"first-token": [seconds(1, 1) for _ in range(3 * num_runs)]}  # short, and so noisy
@@ -80,12 +74,12 @@ def _measure(answer: Answer, workloads: Sequence[str], num_runs: int, batch_size
     if "decode" in workloads:
         times["decode"] = [(seconds(1, DECODE_TOKENS) - first) / (DECODE_TOKENS - 1) for _ in range(num_runs)]
     if "photos" in workloads:
-        seconds(PEER_BATCH, 2)
+        seconds(subject.peer_batch, 2)
         times["photos"] = [seconds(batch_size, PHOTOS_TOKENS) / batch_size for _ in range(num_runs)]
     if "follow-up" in workloads:
         times["follow-up"] = []
         for index in range(3 * num_runs):
-            answer(seen := photos.take(1), 1, QUESTION)
+            answer(seen := subject.take(1), 1, QUESTION)
             question = random.Random(index + 1).sample(range(100_000), FOLLOW_UP_TOKENS)
             times["follow-up"].append(_time(partial(answer, seen, 1, question)))
     return times
@@ -106,36 +100,28 @@ def _time(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def inlaid_answer(llm: LLM) -> Answer:
-    def answer(jpegs: Sequence[bytes], max_tokens: int, question: Sequence[int]) -> None:
-        token_ids = [START, PLACEHOLDER, END, *question]
-        prompts = [{"prompt_token_ids": token_ids, "multi_modal_data": {"image": [jpeg]}} for jpeg in jpegs]
+def _inlaid_answer(subject: Subject, llm: LLM) -> Answer:
+    def answer(files: Sequence[Files], max_tokens: int, question: Sequence[int]) -> None:
+        prompts = [{"prompt_token_ids": [*subject.opening, *question], "multi_modal_data": each} for each in files]
+        num_hits = llm._host.stats.mm_cache_hits
         for output in llm.generate(prompts, SamplingParams(max_tokens=max_tokens, ignore_eos=True), use_tqdm=False):
-            cached_share = round(output.num_cached_tokens / SIDE_CELLS**2, 1)
-            work = len(output.prompt_token_ids) - len(question), cached_share, len(output.outputs[0].token_ids)
-            assert work == (SIDE_CELLS**2 + 2, question is not QUESTION, max_tokens), "This isn't the floor's work."
+            work = len(output.prompt_token_ids) - len(question), len(output.outputs[0].token_ids)
+            assert work == (subject.num_opening_tokens, max_tokens), "This isn't the floor's work."
+        # A follow-up runs no encoder, and every other request runs them all.
+        num_hits = llm._host.stats.mm_cache_hits - num_hits
+        assert num_hits == len(files[0]) * (question is not QUESTION), "This isn't the floor's work."
 
     return answer
 
 
-def _peer_answer(folder: str, device: torch.device) -> Answer:
+def _peer_answer(subject: Subject, device: torch.device) -> Answer:
     with device:
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
-    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    processor = transformers.Qwen2VLImageProcessor(**QWEN_IMAGE_SETTINGS)
+        model = subject.load_peer().eval()
+    model.generation_config = transformers.GenerationConfig.from_pretrained(subject.folder)
 
-    def answer(jpegs: Sequence[bytes], max_tokens: int, question: Sequence[int]) -> None:
-        images = processor([Image.open(io.BytesIO(jpeg)) for jpeg in jpegs], return_tensors="pt").to(device)
-        token_ids = torch.tensor([[START, *[PLACEHOLDER] * SIDE_CELLS**2, END, *question]] * len(jpegs), device=device)
-        model.generate(
-            input_ids=token_ids,
-            attention_mask=torch.ones_like(token_ids),
-            mm_token_type_ids=(token_ids == PLACEHOLDER).int(),
-            **images,
-            do_sample=False,
-            min_new_tokens=max_tokens,
-            max_new_tokens=max_tokens,
-        ).tolist()
+    def answer(files: Sequence[Files], max_tokens: int, question: Sequence[int]) -> None:
+        inputs = {name: tensor.to(device) for name, tensor in subject.peer_inputs(files, question).items()}
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        model.generate(**inputs, do_sample=False, min_new_tokens=max_tokens, max_new_tokens=max_tokens).tolist()
 
     return answer

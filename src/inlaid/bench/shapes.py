@@ -53,16 +53,65 @@ BARE_TEMPLATE = (  # it adds no tokens of its own, so a chat is the same work as
 QWEN_IMAGE_SETTINGS = {"min_pixels": 3136, "max_pixels": 12845056}
 QWEN_GENERATION = {"eos_token_id": [151645, 151643], "repetition_penalty": 1.05, "temperature": 1e-6, "do_sample": True}
 
+LLAMA_SPECIAL_TOKENS = {"<|begin_of_text|>": 128000, "<|end_of_text|>": 128001, "<|image|>": 128256}
+LLAMA_3_2_11B_VISION: dict[str, Any] = {
+    "architectures": ["MllamaForConditionalGeneration"],
+    "model_type": "mllama",
+    "torch_dtype": "bfloat16",
+    "transformers_version": "4.45.0.dev0",
+    "image_token_index": 128256,
+    "text_config": {
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 40,
+        "cross_attention_layers": [3, 8, 13, 18, 23, 28, 33, 38],
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "vision_config": {
+        "hidden_size": 1280,
+        "intermediate_size": 5120,
+        "attention_heads": 16,
+        "num_hidden_layers": 32,
+        "num_global_layers": 8,
+        "intermediate_layers_indices": [3, 7, 15, 23, 30],
+        "vision_output_dim": 7680,
+        "image_size": 560,
+        "patch_size": 14,
+        "max_num_tiles": 4,
+    },
+}
+LLAMA_IMAGE_SETTINGS = {"size": {"height": 560, "width": 560}, "max_image_tiles": 4}
+LLAMA_GENERATION = {"eos_token_id": 128001, "pad_token_id": 128004, "do_sample": False}
+
 
 def write_qwen2_5_vl_7b(folder: Path) -> None:
-    (folder / "config.json").write_text(json.dumps(QWEN2_5_VL_7B))
-    (folder / "preprocessor_config.json").write_text(json.dumps(QWEN_IMAGE_SETTINGS))
-    (folder / "generation_config.json").write_text(json.dumps(QWEN_GENERATION))
+    write_settings(folder, QWEN2_5_VL_7B, QWEN_IMAGE_SETTINGS, QWEN_GENERATION)
     (folder / "chat_template.jinja").write_text(BARE_TEMPLATE)
     write_tokenizer(folder, QWEN2_5_VL_7B["vocab_size"], QWEN_SPECIAL_TOKENS)
 
 
-def write_tokenizer(folder: Path, vocab_size: int, special_tokens: Mapping[str, int]) -> None:
+def write_llama_3_2_11b_vision(folder: Path) -> None:
+    write_settings(folder, LLAMA_3_2_11B_VISION, LLAMA_IMAGE_SETTINGS, LLAMA_GENERATION)
+    write_tokenizer(folder, 128257, LLAMA_SPECIAL_TOKENS, bos_token="<|begin_of_text|>")
+
+
+def write_settings(folder: Path, *settings: Mapping[str, Any]) -> None:
+    for name, own in zip(("config", "preprocessor_config", "generation_config"), settings, strict=True):
+        (folder / f"{name}.json").write_text(json.dumps(own))
+
+
+def write_tokenizer(folder: Path, vocab_size: int, special_tokens: Mapping[str, int], **roles: str) -> None:
     """A byte-level tokenizer: the 256 bytes, the special tokens at their ids, and a made-up word at every other."""
     spellings = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"\u0120w{index}" for index in range(256, vocab_size)]
     for spelling, token_id in special_tokens.items():
@@ -72,4 +121,4 @@ def write_tokenizer(folder: Path, vocab_size: int, special_tokens: Mapping[str, 
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special_tokens))
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **roles}))

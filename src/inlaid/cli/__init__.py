@@ -9,6 +9,7 @@ from inlaid.cli.ask import ask
 from inlaid.cli.batch import batch
 from inlaid.cli.bench import bench
 from inlaid.cli.serve import serve
+from inlaid.cli.triton import triton
 from inlaid.cli.verify import verify
 from inlaid.errors import EngineError
 
@@ -17,6 +18,7 @@ app.pretty_exceptions_enable = False
 app.command()(ask)
 app.command()(serve)
 app.command()(batch)
+app.command()(triton)
 app.command()(verify)
 app.command()(bench)
 

@@ -16,9 +16,15 @@ class Workload(StrEnum):
     CPU = "cpu"
 
 
+class Shape(StrEnum):
+    QWEN_VL = "qwen2.5-vl-7b"
+    LLAMA_VISION = "llama-3.2-11b-vision"
+
+
 @with_engine_flags
 def bench(
     workloads: Annotated[list[Workload], typer.Argument(help="All but cpu need a GPU.")],
+    shape: Annotated[Shape, typer.Option(help="The model to imitate, for all but serve and cpu.")] = Shape.QWEN_VL,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each.")] = 3,
     peer: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
     model: Annotated[str | None, typer.Option(help="For serve: a model in place of the 7B shape.")] = None,
@@ -37,7 +43,7 @@ def bench(
     if Workload.SERVE in workloads:  # first, while this process holds none of the GPU
         reports.append(serve.run(model, requests, rate, runs, options))
     if on_gpu := [workload.value for workload in workloads if workload not in (Workload.CPU, Workload.SERVE)]:
-        reports.append(gpu.run(on_gpu, runs, peer, options))
+        reports.append(gpu.run(shape.value, on_gpu, runs, peer, options))
     if Workload.CPU in workloads:
         reports.append(cpu.run(runs, peer, options))
     for report in reports:

@@ -1,11 +1,10 @@
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from inlaid.cli.access_flags import Domains, Folders, access_of
 from inlaid.cli.engine_flags import with_engine_flags
-from inlaid.config import Access
 from inlaid.gc_pause import gc_paused
 
 
@@ -16,13 +15,8 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="INLAID_API_KEY", help="The bearer token to ask for.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The name that clients use. Default: MODEL.")] = None,
-    allowed_media_domains: Annotated[
-        list[str] | None,
-        typer.Option(help="Fetch media only from these hosts, even private ones. Repeat it, or use commas."),
-    ] = None,
-    allowed_local_media_path: Annotated[
-        list[Path] | None, typer.Option(exists=True, file_okay=False, help="A folder whose files requests may name.")
-    ] = None,
+    allowed_media_domains: Domains = None,
+    allowed_local_media_path: Folders = None,
     allow_torch_tensors: Annotated[
         bool, typer.Option(help="Accept embeddings from torch.save, as vLLM's clients send.")
     ] = False,
@@ -42,10 +36,6 @@ def serve(
         from inlaid.server.run import run_server
         from inlaid.server.service import Service
 
-    access = Access(
-        hosts={name.lower() for names in allowed_media_domains or () for name in names.replace(",", " ").split()},
-        folders=[str(folder.resolve()) for folder in allowed_local_media_path or ()],
-        torch_tensors=allow_torch_tensors,
-    )
+    access = access_of(allowed_media_domains, allowed_local_media_path, torch_tensors=allow_torch_tensors)
     load = partial(Service, model, served_model_name or model, access, options)
     run_server(load, host, port, Gate(max_body_mb * 2**20, max_open_requests), api_key, drain_seconds)

@@ -124,7 +124,7 @@ class Forms:
         items: dict[str, list[Item]] = {}
         for key, is_encoded in zip(MEDIA_KEYS, (False, True), strict=True):
             for name, given in check_mapping(key, prompt.get(key)).items():
-                if not (values := _as_items(name, given, is_encoded)):
+                if not (values := as_items(name, given, is_encoded)):
                     continue
                 if name in items:
                     raise InvalidRequest(f"{name} is in both {' and '.join(MEDIA_KEYS)}, so its order is unknown.")
@@ -211,7 +211,7 @@ class Forms:
         return np.array(token_ids, np.int32)
 
 
-def _as_items(modality: str, given: Any, is_encoded: bool) -> Sequence[Any]:
+def as_items(modality: str, given: Any, is_encoded: bool = False) -> Sequence[Any]:
     """One item may come without its list, even a video that is itself a list of frames."""
     if not isinstance(given, list | tuple):
         return [] if given is None else [given]

@@ -70,10 +70,14 @@ class Intake:
         parts = self._forms.parts_of(prompt)
         given = prompt.get("parts") or [prompt.get("prompt")]
         if self._start_token is not None:  # it goes behind any leading items
-            given = [part for part in parts if not isinstance(part, Item)][:1] or [""]
+            given = [part for part in parts if not (isinstance(part, Item) and part.reader)][:1] or [""]
         begins_with_text = isinstance(given[0], str)
         options, salt = prompt.get("mm_processor_kwargs"), prompt.get("cache_salt")
         return self._build(parts, options, salt, add_special_tokens=begins_with_text)
+
+    def token_ids(self, text: str) -> np.ndarray:
+        """With any placeholders left as they are."""
+        return np.concatenate([np.asarray(run) for run in self._tokenise([text], add_special_tokens=True)])
 
     def _build(self, parts: Sequence[Part], options: Any, salt: Any, *, add_special_tokens: bool) -> Prompt:
         if salt is not None and not isinstance(salt, str):

@@ -25,6 +25,11 @@ class KVCache:
         self.layers = whole.unbind()
         self.cross = [whole[n * fold : (n + 1) * fold].flatten(0, 1) for n in range(model.num_cross_layers)]
 
+    def clear(self, pages: Sequence[int]) -> None:
+        device_pages = to_device(np.array(pages, np.int64), self.layers[0].device)
+        for layer in self.layers:
+            layer.unflatten(0, (-1, self.folding.page_size)).index_fill_(0, device_pages, 0)
+
     def write_cross(self, keys: Iterable[Tensor], items: Sequence[Media], pages: Mapping[bytes, Sequence[int]]) -> None:
         """`keys` has a tensor for each cross layer, with the items' rows end to end."""
         slots = []

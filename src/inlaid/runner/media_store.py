@@ -46,6 +46,8 @@ class MediaStore:
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
         if len(items) == 1:
+            if items[0].key in pages:  # its step still runs, and a NaN there would spread to rows that others share
+                self._cache.clear(pages[items[0].key])
             return {items[0].key: reason}
         return {key: reason for item in items for key, reason in self._try([item], pages).items()}
 

@@ -15,8 +15,10 @@ from starlette.responses import Response
 from inlaid.server import schema
 from inlaid.server.exchange import TOKENIZE, Exchange, Gate, json_response
 from inlaid.server.service import CHAT, COMPLETIONS, Service, problem
+from inlaid.server.speech import TASK_OF_ROUTE, Speech
 
-BODIES: dict[str, type[schema.Body]] = {CHAT: schema.Chat, COMPLETIONS: schema.Completion, TOKENIZE: schema.Tokenize}
+BODIES: dict[str, type] = {CHAT: schema.Chat, COMPLETIONS: schema.Completion, TOKENIZE: schema.Tokenize}
+BODIES |= dict.fromkeys(TASK_OF_ROUTE, Speech)
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
@@ -54,12 +56,16 @@ def make_app(service: Service, gate: Gate, api_key: str | None) -> FastAPI:
     @guarded.get("/v1/models")
     async def models() -> Response:
         card = {"id": service.name, "object": "model", "created": started, "owned_by": "inlaid"}
-        return json_response(200, {"object": "list", "data": [card | {"max_model_len": service.max_model_len}]})
+        card |= {"max_model_len": service.max_model_len, "transcribes": service.transcribes}
+        return json_response(200, {"object": "list", "data": [card]})
 
     for route, body in BODIES.items():
-        content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
+        kind = "multipart/form-data" if body is Speech else "application/json"
+        content = {kind: {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
         described = {"requestBody": {"required": True, "content": content}}
-        guarded.post(route, name=body.__name__, openapi_extra=described)(_poster(service, gate, route))
+        guarded.post(route, name=TASK_OF_ROUTE.get(route, body.__name__), openapi_extra=described)(
+            _poster(service, gate, route)
+        )
     app.include_router(guarded)
     for route, (name, kind) in PAGE_FILES.items():
         app.get(route, include_in_schema=False)(_page_file(name, kind))

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
 import msgspec
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from inlaid.server.service import Job, Service, error_reply, problem
+from inlaid.server.service import Service, error_reply, problem
+from inlaid.server.speech import TASK_OF_ROUTE
 
 TOKENIZE = "/tokenize"
 BODY_PAUSE_SECONDS = 60
@@ -77,22 +78,31 @@ class Exchange(Response):
 
     async def _answer(self, bodies: list[Any], scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._route == TOKENIZE:
-                status, content = 200, await self._service.tokenize(bodies.pop())
-            elif (job := await self._service.plan(self._route, bodies.pop())).body.stream:
-                return await self._stream(job, send)
-            else:
-                status, content = 200, await self._service.whole(job, self._arrival)
+            status, content = 200, await self._reply(bodies, scope)
+            if isinstance(content, AsyncGenerator):
+                return await self._stream(content, send)
         except Exception as error:
             status, content = error_reply(error, self._service.stop_reason is None)
         if self._is_streaming:
             await send({"type": "http.response.body", "body": _event(content)})
+        elif isinstance(content, str):
+            await PlainTextResponse(content, headers={"x-content-type-options": "nosniff"})(scope, receive, send)
         else:
             await json_response(status, content)(scope, receive, send)
 
-    async def _stream(self, job: Job, send: Send) -> None:
+    async def _reply(self, bodies: list[Any], scope: Scope) -> Any:
+        service = self._service
+        if self._route == TOKENIZE:
+            return await service.tokenize(bodies.pop())
+        if task := TASK_OF_ROUTE.get(self._route):
+            content_type = dict(scope["headers"]).get(b"content-type", b"")
+            return await service.hear(task, content_type, bodies.pop(), self._arrival)
+        job = await service.plan(self._route, bodies.pop())
+        return service.chunks(job, self._arrival) if job.body.stream else await service.whole(job, self._arrival)
+
+    async def _stream(self, stream: AsyncGenerator[list[Any], None], send: Send) -> None:
         """The headers wait for the first token, so that a bad request still gets its own status."""
-        async with aclosing(self._service.chunks(job, self._arrival)) as stream:
+        async with aclosing(stream):
             async for chunks in stream:
                 if not self._is_streaming:
                     self._is_streaming = True

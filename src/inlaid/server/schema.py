@@ -142,8 +142,12 @@ def parse(kind: type[Kind], body: bytes | Any) -> Kind:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-    raise InvalidRequest(f"{brief('.'.join(map(str, first['loc'])))}: {first['msg']}.")
+        raise refusal(error) from None
+
+
+def refusal(error: ValidationError) -> InvalidRequest:
+    first = error.errors(include_url=False, include_input=False)[0]
+    return InvalidRequest(f"{brief('.'.join(map(str, first['loc'])))}: {first['msg']}.")
 
 
 def decode_json(text: bytes) -> Any:

@@ -20,10 +20,10 @@ from inlaid.grammar import THINKING_TAGS
 from inlaid.inputs.payloads import read_tensor
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
-from inlaid.outputs import RequestOutput
+from inlaid.outputs import RequestOutput, Transcription
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import SamplingParams
-from inlaid.server import schema
+from inlaid.server import schema, speech
 from inlaid.server.markup import END_CALL, MarkupParser, call_grammar
 from inlaid.server.metrics import Metrics
 from inlaid.server.replies import ChatReply, CompletionReply, Json, Reply
@@ -49,7 +49,7 @@ class Service(AsyncLLM):
         # Few, since parsing holds the interpreter lock, and each thread that wants it delays the event loop.
         self._parsers = ThreadPoolExecutor(2, thread_name_prefix="inlaid-parser")
         self.metrics = Metrics(name, lambda: self._host.stats)
-        self.max_model_len = self._capacity.max_model_len
+        self.max_model_len, self.transcribes = self._capacity.max_model_len, self._transcriber is not None
         self._may_think = THINKING_TAGS[0] in self._vocabulary.added_spellings
 
     def _start_engine(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineHost:
@@ -67,6 +67,21 @@ class Service(AsyncLLM):
         prompt = await asyncio.wrap_future(self._on_worker(build))
         token_ids = prompt.token_ids.tolist()
         return {"count": len(prompt), "max_model_len": self.max_model_len, "tokens": token_ids, "spans": _spans(prompt)}
+
+    async def hear(
+        self, task: str, content_type: bytes, body: bytes, arrival: float
+    ) -> Json | str | AsyncGenerator[list[Json], None]:
+        """A form's reply, or its stream of events."""
+        form = await self._off_loop(partial(speech.parse_form, content_type, body))
+        del body
+        self._check_model(form.model)
+        stream = self._measured(self.transcribe(form.file, task=task, **form.options()), arrival)
+        if form.stream:
+            return speech.events(stream)
+        async with aclosing(stream):
+            async for so_far in stream:
+                heard = so_far
+        return speech.whole_reply(form, task, heard)
 
     async def whole(self, job: Job, arrival: float) -> Json:
         async with aclosing(self._choices(job, arrival)) as stream:
@@ -87,6 +102,17 @@ class Service(AsyncLLM):
             return await asyncio.wrap_future(self._parsers.submit(without_frames, work))
         finally:
             del work  # it holds the body, and an error's traceback holds this frame
+
+    async def _measured(
+        self, stream: AsyncGenerator[Transcription, None], arrival: float
+    ) -> AsyncGenerator[Transcription, None]:
+        num_counted = 0
+        async with aclosing(stream):
+            async for heard in stream:
+                self.metrics.generation_tokens.inc(sum(len(each.token_ids) for each in heard.segments[num_counted:]))
+                num_counted = len(heard.segments)
+                yield heard
+        self.metrics.whole_request.observe(time.perf_counter() - arrival)
 
     async def _choices(self, job: Job, arrival: float) -> AsyncGenerator[list[Json], None]:
         names = [job.reply.id + f"-{index}" * bool(index) for index in range(len(job.builders))]
@@ -109,9 +135,12 @@ class Service(AsyncLLM):
 
     def _parse(self, kind: type[schema.Kind], raw: Any) -> schema.Kind:
         body = schema.parse(kind, raw)
-        if body.model not in (None, "", self.name):
-            raise UnknownModel(f"The model {brief(body.model)} isn't served here. This server has {self.name!r}.")
+        self._check_model(body.model)
         return body
+
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, "", self.name):
+            raise UnknownModel(f"The model {brief(name)} isn't served here. This server has {self.name!r}.")
 
     def _plan_chat(self, raw: Any) -> Job:
         body = self._parse(schema.Chat, raw)

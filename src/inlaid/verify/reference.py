@@ -90,7 +90,9 @@ def trace_reference(
         attended.append(seen["cross_attention_states"][is_real.bool().flatten()].flatten(0, 1))
 
     pixels = [
-        extras[name].to(model.dtype).flatten() for name in ("pixel_values", "pixel_values_videos", "input_features") if name in extras
+        extras[name].to(model.dtype).flatten()
+        for name in ("pixel_values", "pixel_values_videos", "input_features")
+        if name in extras
     ]
     positions = seen.get("position_ids")
     positions = torch.arange(length)[None] if positions is None else positions.flatten(0, -2)[-3:, :length]

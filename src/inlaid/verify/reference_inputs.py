@@ -45,7 +45,10 @@ def reference_inputs(
     if checkpoint.config.model_type == "whisper":
         extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         features = extractor(list(sounds), sampling_rate=SAMPLE_RATE, return_tensors="pt")["input_features"]
-        token_ids = [checkpoint.config.decoder_start_token_id, *checkpoint.tokenizer.encode(text, add_special_tokens=False)]
+        token_ids = [
+            checkpoint.config.decoder_start_token_id,
+            *checkpoint.tokenizer.encode(text, add_special_tokens=False),
+        ]
         return {"input_ids": torch.tensor([token_ids]), "input_features": features}
     tensors: dict[str, Any] = {}
     if images or clips:

@@ -4,6 +4,7 @@
 const byId = (id) => document.getElementById(id);
 const files = new Set();
 let running = null;
+let transcribes = false;
 
 function kindOf(file) {
   const kind = file.type.split("/")[0];
@@ -38,7 +39,8 @@ async function partFor(file) {
 }
 
 async function call(path, options = {}) {
-  const headers = { "content-type": "application/json", authorization: `Bearer ${byId("key").value}` };
+  const headers = { authorization: `Bearer ${byId("key").value}` };
+  if (typeof options.body === "string") headers["content-type"] = "application/json";
   const response = await fetch(path, { ...options, headers });
   if (response.status === 401) byId("key-field").hidden = false;
   if (response.ok) return response;
@@ -104,6 +106,21 @@ async function ask(signal) {
   }
 }
 
+async function transcribe(signal) {
+  if (!files.size) throw new Error("Choose a recording first.");
+  for (const file of files) {
+    const body = new FormData();
+    body.append("file", file);
+    body.append("stream", "true");
+    for await (const event of chunksOf(await call("v1/audio/transcriptions", { method: "POST", body, signal }))) {
+      byId("result").hidden = false;
+      byId("answer").textContent += event.delta ?? "\n\n";
+    }
+  }
+}
+
+const action = () => (transcribes ? "Transcribe" : "Ask");
+
 byId("form").onsubmit = async (event) => {
   event.preventDefault();
   if (running) return running.abort();
@@ -112,17 +129,20 @@ byId("form").onsubmit = async (event) => {
   byId("error").hidden = byId("result").hidden = true;
   for (const id of ["reasoning", "answer", "speed"]) byId(id).textContent = "";
   try {
-    await ask(running.signal);
+    await (transcribes ? transcribe : ask)(running.signal);
   } catch (error) {
     Object.assign(byId("error"), { textContent: error.message, hidden: error.name === "AbortError" });
   }
   running = null;
-  byId("ask").textContent = "Ask";
+  byId("ask").textContent = action();
 };
 
 async function showModel() {
   const models = await call("v1/models").then((response) => response.json(), () => null);
   byId("model").textContent = models?.data[0].id ?? "";
+  transcribes = models?.data[0].transcribes ?? false;
+  document.body.classList.toggle("transcribes", transcribes);
+  byId("ask").textContent = action();
 }
 
 byId("picker").onchange = (event) => {

@@ -1,0 +1,34 @@
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from inlaid.cli.access_flags import Domains, Folders, access_of
+from inlaid.cli.engine_flags import with_engine_flags
+from inlaid.config import EngineConfig
+
+
+@with_engine_flags
+def triton(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", file_okay=False, help="The model repository to write.")],
+    decoupled: Annotated[
+        bool, typer.Option(help="Stream token by token. Triton then refuses unary gRPC calls and HTTP's infer.")
+    ] = False,
+    allowed_media_domains: Domains = None,
+    allowed_local_media_path: Folders = None,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Write a model repository for Triton Inference Server."""
+    from inlaid.models.checkpoint import Checkpoint
+    from inlaid.models.registry import find_family
+    from inlaid.triton_server.repository import write_repository
+
+    find_family(Checkpoint(model), EngineConfig.of(options))  # a mistake is easier to read here than in Triton's log
+    if (local := Path(model).expanduser()).is_dir():
+        model = str(local.resolve())
+    access = access_of(allowed_media_domains, allowed_local_media_path)
+    write_repository(folder, model, access, options, decoupled=decoupled)
+    print(f"tritonserver --model-repository {shlex.quote(str(folder.resolve()))}")
