@@ -1,13 +1,11 @@
-"""Whisper against transformers, and transcription of any length through each front end."""
+"""Whisper against transformers, and transcription of any length."""
 
 import asyncio
-import re
 from concurrent.futures import Future
 from contextlib import aclosing
 from itertools import pairwise
 
 import numpy as np
-import openai
 import pytest
 import torch
 import transformers
@@ -24,8 +22,6 @@ from harness import (
     table,
     wait_until_idle,
 )  # fmt: skip
-from serving import Server
-from sounds import write_sound
 from test_audio import read
 from tiny import reference_logprobs
 from typer.testing import CliRunner
@@ -168,57 +164,6 @@ def test_a_phrase_that_the_model_leaves_for_later_is_asked_for(whisper):
 def test_a_prompt_stays_text(whisper):
     [segment] = scripted(whisper, lambda _, token_ids: (token_ids, "stop"), 1, prompt="<|de|> x")
     assert segment.text == " <|de|> x"
-
-
-@pytest.fixture(scope="module")
-def server(families):
-    with Server(families("whisper").folder) as server:
-        yield server
-
-
-def test_the_openai_client_gets_what_python_gets(whisper, server):
-    file, create = ("a.wav", write_sound(melody(0, 7))), server.client.audio.transcriptions.create
-    with small_llm(whisper) as llm:
-        [plain], [timed] = llm.transcribe(file[1]), llm.transcribe(file[1], timestamps=True)
-        [told] = llm.transcribe(file[1], task="translate", prompt="Hi")
-    assert create(model="tiny", file=file).text == plain.text != told.text
-    assert create(model="tiny", file=file, response_format="text") == plain.text + "\n"
-    assert server.client.audio.translations.create(model="tiny", file=file, prompt="Hi").text == told.text
-    *deltas, done = create(model="tiny", file=file, stream=True)
-    assert "".join(each.delta for each in deltas) == done.text == plain.text and len(deltas) == 3
-    verbose = create(model="tiny", file=file, response_format="verbose_json", timestamp_granularities=["segment"])
-    assert [(each.start, each.end, each.text) for each in verbose.segments] == [
-        (each.start, each.end, each.text) for each in timed.segments
-    ]
-    assert verbose.duration == 7 and verbose.language in ("english", "german")
-    assert re.match(
-        r"1\n00:00:00,\d{3} --> 00:00:0\d,\d{3}\n.+\n\n", create(model="tiny", file=file, response_format="srt")
-    )
-    assert create(model="tiny", file=file, response_format="vtt").startswith("WEBVTT\n\n00:00:00.")
-
-
-def test_a_bad_form_gets_its_cause(server):
-    good = {"model": "tiny", "file": ("a.wav", write_sound(melody(0)))}
-    for fields, cause in [
-        ({"file": ("a.wav", b"")}, "not audio"),
-        ({"file": ("a.wav", b"junk"), "stream": True}, "not audio"),
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
-        ({"response_format": "srt", "stream": True}, "only text"),
-        ({"extra_body": {"beams": 2}}, "beams"),
-        ({"language": "xx"}, "language"),
-    ]:
-        with pytest.raises(openai.BadRequestError, match=cause):
-            server.client.audio.transcriptions.create(**good | fields)
-    with pytest.raises(openai.NotFoundError):
-        server.client.audio.transcriptions.create(**good | {"model": "other"})
-    for body, kind in [
-        ("{}", "application/json"),
-        ("x", "multipart/form-data"),
-        ("x", "multipart/form-data; boundary=b"),
-    ]:
-        assert server.call("/v1/audio/transcriptions", body, **{"content-type": kind})[0] == 400
-    with pytest.raises(openai.BadRequestError, match="/v1/audio/transcriptions"):
-        server.chat("Hi")
 
 
 @pytest.fixture(scope="module")

@@ -59,10 +59,14 @@ class Triton:
         ]  # fmt: skip
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(map(str, command), stdout=log, stderr=log, env=environment)
-        self.client = subprocess.Popen(
-            [VENV / "bin/python", "-I", Path(__file__).with_name("triton_client.py"), f"{self.grpc_port}", f"{self.http_port}"],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
-        )  # fmt: skip
+        command = [
+            VENV / "bin/python",
+            "-I",
+            Path(__file__).with_name("triton_client.py"),
+            self.grpc_port,
+            self.http_port,
+        ]
+        self.client = subprocess.Popen(map(str, command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __enter__(self):
         wait_until(lambda: self.process.poll() is not None or self._is_ready())
