@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from harness import small_llm
-from serving import media
+from serving import media, wait_until
 from sounds import write_sound
 from tiny import MARKERS, clip, edit_json, picture
 from triton_rig import Triton, needs_triton
@@ -46,6 +46,12 @@ def test_two_images_get_the_python_apis_two_answers(families, tmp_path, name, ex
             assert triton.call("grpc", model, *requests * 4) == echoed * 4
             assert triton.call("http", model, *requests) == echoed
             assert triton.call("stream", model, requests[1] | {"stream": True}) == echoed[1:]
+        [worker] = triton.workers()
+        if explicit:  # the model that started the worker may go
+            assert triton.call("unload", "tensorrt_llm_bls") is None
+        else:
+            pieces = triton.call("stream", "streaming", requests[0] | {"stream": True})
+            assert len(pieces) > 1 and "".join(pieces) == echoed[0]
 
         url, bare = media(IMAGES[0])["image_url"]["url"], {"exclude_input_in_output": True}
         padded = np.pad(np.array(IMAGES[0]), ((0, 9), (0, 5), (0, 0)))
@@ -69,6 +75,7 @@ def test_two_images_get_the_python_apis_two_answers(families, tmp_path, name, ex
         body = {"text_input": text, "image_url_input": url, "max_tokens": 24, "temperature": 0.0}
         assert json.loads(triton.post("/v2/models/ensemble/generate", body))["text_output"] == echoed[0]
     assert triton.process.returncode == 0
+    wait_until(lambda: not worker.is_running() or worker.status() == "zombie")
 
 
 @needs_triton
@@ -87,14 +94,13 @@ def test_a_decoupled_model_streams(qwen_vl, tmp_path):
 
 
 @needs_triton
-@pytest.mark.parametrize("flags", [[], ["--decoupled"]], ids=str)
-def test_requests_share_batches_and_cancelling_frees_one(llama, tmp_path, flags):
+def test_requests_share_batches_and_cancelling_frees_one(llama, tmp_path):
     folder = shutil.copytree(llama.folder, tmp_path / "endless")
     edit_json(folder / "config.json", max_position_embeddings=10**6)
     endless = request("Go on", max_tokens=400_000, min_tokens=400_000, stream=True)
-    with Triton(tmp_path, folder, *flags, "--max-num-seqs", 2, "--kv-cache-tokens", 10**6) as triton:
-        for _ in range(3):  # two that were never freed would leave no room
-            assert triton.call("beside", "ensemble", endless, request("Hi")) == ["Hi" + answers(llama, "Hi")[0]]
+    with Triton(tmp_path, folder, "--max-num-seqs", 2, "--kv-cache-tokens", 10**6) as triton:
+        for model in ("ensemble", "streaming", "ensemble"):  # one that wasn't freed would leave no room
+            assert triton.call("beside", model, endless, request("Hi")) == ["Hi" + answers(llama, "Hi")[0]]
     assert triton.process.returncode == 0
 
 

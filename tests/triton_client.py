@@ -33,7 +33,7 @@ def run(how, model, requests=()):
     library = tritonclient.http if how == "http" else tritonclient.grpc
     with library.InferenceServerClient(f"127.0.0.1:{PORTS['http' if how == 'http' else 'grpc']}") as client:
         if how in ("load", "unload"):
-            return client.load_model(model) if how == "load" else client.unload_model(model, unload_dependents=True)
+            return client.load_model(model) if how == "load" else client.unload_model(model)
         calls = [(model, inputs_of(library, tensors)) for tensors in requests]
         if how == "http":
             return [text_of(client.infer(*call)) for call in calls]

@@ -12,6 +12,7 @@ import venv
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from serving import SMALL_FLAGS, wait_until
 from typer.testing import CliRunner
@@ -73,14 +74,22 @@ class Triton:
         return self
 
     def __exit__(self, *_):
+        stubs = psutil.Process(self.process.pid).children() if self.process.poll() is None else []
         for process in (self.client, self.process):
             process.terminate()
         try:
             self.process.wait(60)
         finally:
             self.process.kill()
+            for stub in stubs:
+                with contextlib.suppress(psutil.Error):
+                    stub.kill()
             self.client.communicate()
             print(*(line for line in self.log().splitlines() if not line.startswith(("I", "|", "+"))), sep="\n")
+
+    def workers(self):
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return [each for each in children if "inlaid.triton_server.worker" in each.cmdline()]
 
     def log(self):
         return (self.folder / "log").read_text(errors="replace")

@@ -18,6 +18,11 @@ _ARRAY = 1  # the code of a MessagePack extension
 
 
 def send(link: socket.socket, message: Any) -> None:
+    for block in encode(message):
+        link.sendall(block)
+
+
+def encode(message: Any) -> list[bytes | memoryview]:
     arrays: list[np.ndarray] = []
 
     def set_aside(value: Any) -> Any:
@@ -27,9 +32,7 @@ def send(link: socket.socket, message: Any) -> None:
         return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode((value.dtype.str, value.shape)))
 
     head = msgspec.msgpack.encode(message, enc_hook=set_aside)
-    link.sendall(_LENGTH.pack(len(head)) + head)
-    for array in arrays:
-        link.sendall(array.reshape(-1).view(np.uint8).data)
+    return [_LENGTH.pack(len(head)) + head, *(array.reshape(-1).view(np.uint8).data for array in arrays)]
 
 
 def receive(link: socket.socket) -> Any:

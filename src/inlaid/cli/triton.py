@@ -14,7 +14,7 @@ def triton(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", file_okay=False, help="The model repository to write.")],
     decoupled: Annotated[
-        bool, typer.Option(help="Stream token by token. Triton then refuses unary gRPC calls and HTTP's infer.")
+        bool, typer.Option(help="Stream token by token under TensorRT-LLM's names too, which then take no unary call.")
     ] = False,
     allowed_media_domains: Domains = None,
     allowed_local_media_path: Folders = None,

@@ -1,93 +1,92 @@
-"""The class that Triton's Python backend loads. `execute` only hands requests over, so they share batches."""
+"""The class that Triton's Python backend loads. It only passes tensors to the shared worker, and text back."""
 
-import asyncio
 import json
+import select
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, wait
-from contextlib import aclosing
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import triton_python_backend_utils as pb_utils
 
-from inlaid.errors import EngineError, InvalidRequest
-from inlaid.triton_server.answers import TensorLLM
-from inlaid.triton_server.repository import read_settings
-from inlaid.triton_server.tensors import OUTPUTS, Tensors
+from inlaid import wire
+from inlaid.triton_server.link import Hold
+from inlaid.triton_server.repository import SETTINGS_FILE
+from inlaid.triton_server.tensors import OUTPUTS
 
 CANCEL_CHECK_SECONDS = 0.1  # Triton can only be asked
+MAX_OPEN_REQUESTS = 512  # more wait for their turn here
 
 
 class TritonPythonModel:
     def initialize(self, arguments: Mapping[str, str]) -> None:
         _check_numpy()
         self._is_decoupled = pb_utils.using_decoupled_model_transaction_policy(json.loads(arguments["model_config"]))
-        self._llm = TensorLLM(*read_settings(Path(arguments["model_repository"])))
-        self._open: set[Future[None]] = set()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="inlaid-triton", daemon=True)
-        self._thread.start()
+        self._worker = Hold((Path(arguments["model_repository"]) / SETTINGS_FILE).read_text())
+        self._threads, self._unloading = ThreadPoolExecutor(MAX_OPEN_REQUESTS), threading.Event()
 
     def execute(self, requests: Sequence[Any]) -> None:
+        """Returns at once, so that requests share the engine's batches."""
         for request in requests:
-            # Copies, since Triton takes its memory back once this returns.
-            arrays = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
-            serving = self._serve(Tensors(arrays), request.get_response_sender())
-            self._open.add(future := asyncio.run_coroutine_threadsafe(serving, self._loop))
-            future.add_done_callback(self._open.discard)
+            arrays = ((tensor.name(), tensor.as_numpy()) for tensor in request.inputs())
+            # Copies, since Triton takes its memory back.
+            inputs = {
+                name: each[0].tolist() if each.dtype == object else each[0].copy() for name, each in arrays if each.size
+            }
+            self._threads.submit(self._serve, inputs, request.get_response_sender())
 
     def is_ready(self) -> bool:
-        return self._llm.is_running
+        return self._worker.is_alive
 
     def finalize(self) -> None:
-        self._llm.close()  # which ends each open request with an error
-        wait(self._open.copy())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._unloading.set()
+        self._threads.shutdown()
+        self._worker.release()
 
-    async def _serve(self, tensors: Tensors, sender: Any) -> None:
-        task = asyncio.ensure_future(self._answer(tensors, sender))
-        while not (await asyncio.wait([task], timeout=CANCEL_CHECK_SECONDS))[0]:
-            if sender.is_cancelled():
-                task.cancel()
-        last = _failure("The request was cancelled.", "CANCELLED") if task.cancelled() else task.result()
+    def _serve(self, inputs: dict[str, Any], sender: Any) -> None:
+        try:
+            last = self._relay(inputs, sender)
+        except (EOFError, OSError) as error:
+            last = _failure(f"The engine can't be reached: {error!r}", "UNAVAILABLE")
         sender.send(last, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
-    async def _answer(self, tensors: Tensors, sender: Any) -> Any:
-        """Sends all but the last response, and returns that."""
-        is_streaming, held, reason = self._is_decoupled and tensors.scalar("stream"), "", ""
-        try:
-            async with aclosing(self._llm.answer(tensors)) as pieces:
-                async for text, reason in pieces:
-                    held += text
-                    if is_streaming and held and not reason:
-                        sender.send(_response(held, reason))
-                        held = ""
-            return _response(held, reason)
-        except InvalidRequest as error:
-            return _failure(str(error), "INVALID_ARG")
-        except EngineError as error:
-            return _failure(str(error), "INTERNAL" if self._llm.is_running else "UNAVAILABLE")
-        except Exception as error:  # Triton would wait for a response for ever
-            pb_utils.Logger.log_error(f"A request failed: {error!r}")
-            return _failure("The backend failed.", "INTERNAL")
+    def _relay(self, inputs: dict[str, Any], sender: Any) -> Any:
+        """Sends all but the last response, and returns that. Closing the link frees the request."""
+        if not self._is_decoupled:
+            inputs.pop("stream", None)
+        with self._worker.connect() as link:
+            wire.send(link, inputs)
+            inputs.clear()
+            poller = select.poll()
+            poller.register(link, select.POLLIN)
+            while not (self._unloading.is_set() or sender.is_cancelled()):
+                if poller.poll(1000 * CANCEL_CHECK_SECONDS):
+                    text, reason, error_code = wire.receive(link)
+                    if error_code:
+                        return _failure(text, error_code)
+                    if reason:
+                        return _response(text, reason)
+                    sender.send(_response(text, reason))
+        return _failure("The request was cancelled.", "CANCELLED")
 
 
 def _response(*texts: str) -> Any:
-    arrays = (np.array([text.encode(errors="replace")], object) for text in texts)
+    arrays = (np.array([text.encode()], object) for text in texts)
     return pb_utils.InferenceResponse([pb_utils.Tensor(*pair) for pair in zip(OUTPUTS, arrays, strict=True)])
 
 
 def _failure(message: str, code: str) -> Any:
-    error = pb_utils.TritonError(message.encode(errors="replace").decode(), getattr(pb_utils.TritonError, code))
-    return pb_utils.InferenceResponse([], error)
+    return pb_utils.InferenceResponse([], pb_utils.TritonError(message, getattr(pb_utils.TritonError, code)))
 
 
 def _check_numpy() -> None:
-    """A stub that was built for NumPy 1 misreads NumPy 2's arrays, and then every output is empty."""
+    """A stub that was built for NumPy 1 garbles NumPy 2's arrays, with no error."""
+    if np.__version__.startswith("1."):
+        return
+    import torch  # such a stub can't take NumPy's own capsules
+
     probe = torch.arange(3, dtype=torch.int32)
     if pb_utils.Tensor.from_dlpack("probe", probe).as_numpy().tolist() != probe.tolist():
         raise RuntimeError(f"This build of Triton can't pass NumPy {np.__version__}'s arrays. Install 'numpy<2'.")

@@ -1,4 +1,4 @@
-"""Writes a model repository: one Python model that holds the engine, and an ensemble of it under each public name."""
+"""Writes a model repository: the same Python model under each name."""
 
 import json
 from collections.abc import Mapping
@@ -9,8 +9,7 @@ from typing import Any
 from inlaid.config import Access, EngineConfig
 from inlaid.triton_server.tensors import INPUTS, OUTPUTS
 
-ENGINE_MODEL = "inlaid"
-PUBLIC_MODELS = ("ensemble", "tensorrt_llm_bls")
+TENSORRT_NAMES, STREAMING_NAME = ("ensemble", "tensorrt_llm_bls"), "streaming"
 SETTINGS_FILE, SETTINGS_FORMAT = "inlaid.json", 1
 MARK = "# Written by `inlaid triton`.\n"
 # Repositories that users keep import this name, so it can't move.
@@ -26,15 +25,13 @@ def write_repository(folder: Path, model: str, access: Access, options: Mapping[
         "allowed_media_domains": sorted(access.hosts or ()),
         "allowed_local_media_paths": list(access.folders or ()),
     }
-    files = {
-        f"{ENGINE_MODEL}/config.pbtxt": _engine_config(decoupled),
-        f"{ENGINE_MODEL}/{SETTINGS_FILE}": json.dumps(settings, indent=2) + "\n",
-        f"{ENGINE_MODEL}/1/model.py": MODEL_FILE,
-    }
-    for name in PUBLIC_MODELS:  # git would drop an empty folder, and Triton needs one for the version
-        files |= {f"{name}/config.pbtxt": _ensemble_config(name), f"{name}/1/.keep": ""}
+    names, files = (*TENSORRT_NAMES, STREAMING_NAME), {}
+    for name in names:
+        files[f"{name}/config.pbtxt"] = _config(name, decoupled or name == STREAMING_NAME)
+        files[f"{name}/{SETTINGS_FILE}"] = json.dumps(settings, indent=2) + "\n"
+        files[f"{name}/1/model.py"] = MODEL_FILE
     try:
-        for name in (ENGINE_MODEL, *PUBLIC_MODELS):
+        for name in names:
             if (config := folder / name / "config.pbtxt").exists() and MARK.encode() not in config.read_bytes():
                 raise ValueError(f"{config} is another model's. Move it away, or choose another folder.")
         for name, text in files.items():
@@ -44,37 +41,27 @@ def write_repository(folder: Path, model: str, access: Access, options: Mapping[
         raise ValueError(f"Can't write the repository: {error}") from error
 
 
-def read_settings(model_folder: Path) -> tuple[str, Access, dict[str, Any]]:
-    settings = json.loads((model_folder / SETTINGS_FILE).read_bytes())
+def parse_settings(text: str) -> tuple[str, Access, dict[str, Any]]:
+    settings = json.loads(text)
     if settings.get("format") != SETTINGS_FORMAT:
         raise ValueError(f"{SETTINGS_FILE} has the format {settings.get('format')}, which needs a later Inlaid.")
     hosts = {name.lower() for name in settings["allowed_media_domains"]}
     return settings["model"], Access(hosts=hosts, folders=settings["allowed_local_media_paths"]), settings["options"]
 
 
-def _interface(name: str) -> list[str]:
+def _config(name: str, decoupled: bool) -> str:
     inputs = [
         f'input {{ name: "{tensor}" data_type: TYPE_{kind} dims: {list(shape)} optional: true }}'
         for tensor, (kind, shape) in INPUTS.items()
     ]
     outputs = [f'output {{ name: "{tensor}" data_type: TYPE_STRING dims: [-1] }}' for tensor in OUTPUTS]
-    return [f'{MARK}name: "{name}"', "max_batch_size: 0  # the engine makes the batches", *inputs, *outputs]
-
-
-def _engine_config(decoupled: bool) -> str:
-    own = [
+    return "\n".join([
+        f'{MARK}name: "{name}"',
         'backend: "python"',
-        "instance_group { count: 1 kind: KIND_MODEL }  # the engine chooses its device",
+        "max_batch_size: 0  # the engine makes the batches",
+        "instance_group { count: 1 kind: KIND_CPU }  # the engine chooses its own device",
         f"model_transaction_policy {{ decoupled: {str(decoupled).lower()} }}",
-    ]
-    return "\n".join([*_interface(ENGINE_MODEL), *own, ""])
-
-
-def _ensemble_config(name: str) -> str:
-    maps = [
-        f'    {side}_map {{ key: "{tensor}" value: "{tensor}" }}'
-        for side, tensors in (("input", INPUTS), ("output", OUTPUTS))
-        for tensor in tensors
-    ]
-    step = ["  step {", f'    model_name: "{ENGINE_MODEL}"', "    model_version: -1", *maps, "  }"]
-    return "\n".join([*_interface(name), 'platform: "ensemble"', "ensemble_scheduling {", *step, "}", ""])
+        *inputs,
+        *outputs,
+        "",
+    ])  # fmt: skip

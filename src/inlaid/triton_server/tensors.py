@@ -46,10 +46,10 @@ OUTPUTS = ("text_output", "finish_reason")  # strings, one for each beam
 
 
 class Tensors:
-    """One request's inputs, each without its batch axis."""
+    """One request's inputs that aren't empty, each without its batch axis. Strings are lists of bytes."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._arrays = {name: array[0] for name, array in arrays.items() if array.size}
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = arrays
 
     def scalar(self, name: str) -> Any:
         if name not in self._arrays:

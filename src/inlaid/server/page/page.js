@@ -142,7 +142,7 @@ async function showModel() {
   byId("model").textContent = models?.data[0].id ?? "";
   transcribes = models?.data[0].transcribes ?? false;
   document.body.classList.toggle("transcribes", transcribes);
-  byId("ask").textContent = action();
+  if (!running) byId("ask").textContent = action();
 }
 
 byId("picker").onchange = (event) => {
