@@ -60,6 +60,16 @@ def whisper(families):
 
 
 @pytest.fixture
+def ming(families):
+    return families("ming")
+
+
+@pytest.fixture(params=["qwen3_omni", "ming"])
+def omni(request, families):
+    return families(request.param)
+
+
+@pytest.fixture
 def llama(families):
     return families("llama")
 

@@ -9,7 +9,8 @@ from tiny import picture
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from inlaid.bench.floor import Ceilings, DecoderWork, qwen_tower_flops, smolvlm_tile_flops
+from inlaid.bench.floor import Ceilings, DecoderWork, qwen3_tower_flops, qwen_tower_flops, smolvlm_tile_flops
+from inlaid.bench.omni import QwenOmni
 from inlaid.bench.photos import Photos
 from inlaid.bench.report import Figure, Report
 from inlaid.bench.subjects import LlamaVision, QwenVL
@@ -55,6 +56,15 @@ def test_the_11b_floor_reads_each_weight_that_decoding_uses_and_the_images_keys(
     expected = 2 * sum(count for name, count in matrices.items() if not re.search(unread, name))
     expected += 2 * 2048 * (8 * 6404 + 32 * (64 + 128))
     assert subject.work()[0].lone_token_time(Ceilings(1, 1), 64, 256) == pytest.approx(expected)
+
+
+def test_the_30b_floor_counts_active_experts_and_what_torch_counts_in_the_towers(tmp_path, families):
+    work, _ = QwenOmni(tmp_path).work()
+    assert work.weight_bytes / 2 == pytest.approx(3.04e9, rel=0.005)
+    qwen = families("qwen3_vl")
+    pixels = qwen.images([picture(0, 140, 140)], return_tensors="pt")
+    counted = count_flops(lambda: qwen.model.model.get_image_features(**pixels))
+    assert qwen3_tower_flops(qwen.model.config.vision_config, 5) == pytest.approx(counted, rel=1e-3)
 
 
 def test_every_photo_is_different():

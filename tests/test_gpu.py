@@ -11,11 +11,12 @@ from harness import Rig, assert_same, every_logprob, plain_rig, small_llm, table
 from PIL import Image
 from tiny import MARKERS, Family, clip, picture, randomise, reference_logprobs
 
-from inlaid import LLM, SamplingParams
+from inlaid import LLM, Audio, SamplingParams
 from inlaid.bench.gpu import QUESTION
 from inlaid.bench.photos import Photos
 from inlaid.bench.shapes import QWEN_IMAGE_SETTINGS, write_qwen2_5_vl_7b
 from inlaid.bench.subjects import QwenVL
+from inlaid.verify.samples import melody
 
 pytestmark = pytest.mark.gpu
 
@@ -50,7 +51,7 @@ def test_graphs_with_padding_equal_lone_eager_runs_in_any_order(families, name, 
     assert set(replays) == set(range(1, num_requests + 1))
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "mllama", "qwen3_omni"])
 def test_a_small_mixed_batch(families, name):
     """Small enough for compute-sanitizer, which docs/architecture.md says how to run."""
     family = families(name)
@@ -94,7 +95,8 @@ def test_a_launch_neither_waits_for_the_device_nor_compiles(families, name, monk
         {"repetition_penalty": 1.2, "frequency_penalty": 1, "min_tokens": 3, "logit_bias": {5: 1}},
         {"prompt_logprobs": 2},
     ]
-    prompts = [family.prompt("Look ", picture(index, 60 + 31 * index), clip(index)) for index in range(3)]
+    sound = Audio(melody(0, 2.3))
+    prompts = [family.prompt("Look ", picture(index, 60 + 31 * index), clip(index), sound) for index in range(3)]
     prompts.append({"prompt_token_ids": [1, 321, 320], "prompt_table": torch.ones(2, 96)})
     requests = [rig.add(prompt, every_logprob(**each)) for prompt, each in zip(prompts, options, strict=True)]
     rig.finish()

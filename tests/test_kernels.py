@@ -18,10 +18,12 @@ from inlaid.kernels import backend, paging
 from inlaid.kernels.activation import silu_and_mul
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
+from inlaid.kernels.experts import run_experts
 from inlaid.kernels.norm import add_norm
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adjust_logits
 from inlaid.kernels.rotary import HeadNorm, rotate, rotation_of
+from inlaid.kernels.routing import Rule, route
 from inlaid.kernels.segment_attention import plan_segments, segment_attention
 
 # Relative to the result's norm: a few roundings of the type.
@@ -213,3 +215,62 @@ def test_every_kernel_compiles_for_smaller_cards(capability):
     kernels = {name for file in folder.glob("*.py") for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
     assert set(shared_bytes) == kernels
     assert max(shared_bytes.values()) <= 99 * 1024
+
+
+@pytest.mark.parametrize("num_rows", [3, 9])
+@pytest.mark.parametrize(
+    "rule", [Rule(6, 3), Rule(16, 2, normalise=False), Rule(24, 5, True, True, 2.5, 6, 3)], ids=str
+)
+def test_routing(form, rule, num_rows):
+    logits, biases = random(num_rows, 3 * rule.num_experts), 0.3 * random(3, rule.num_experts)
+    routers = torch.arange(num_rows, dtype=torch.int32, device=DEVICE) % 3
+    routing = route(logits, rule, routers, biases)
+    for row, router in enumerate(routers.tolist()):
+        own = logits[row].view(3, -1)[router].double()
+        scores = own.sigmoid() if rule.sigmoid else own.softmax(0)
+        groups = [*(scores + biases[router]).view(rule.num_groups, -1).tolist()]
+        kept = sorted(groups, key=lambda group: sum(sorted(group)[-2:]))[-rule.num_kept_groups :]
+        best = sorted(sum(kept, []), reverse=True)[: rule.num_chosen]  # noqa: RUF017
+        experts = [sum(groups, []).index(merit) for merit in best]  # noqa: RUF017
+        assert routing.experts[row].tolist() == experts
+        assert_close(
+            routing.weights[row], rule.scale * scores[experts] / (scores[experts].sum() if rule.normalise else 1)
+        )
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0])
+def test_any_row_chooses_real_experts_once_each(form, value):
+    for rule in (Rule(6, 3), Rule(24, 5, True, True, 1, 6, 3)):
+        for experts in route(torch.full((5, rule.num_experts), value, device=DEVICE), rule).experts.tolist():
+            assert len({*experts} & {*range(rule.num_experts)}) == rule.num_chosen
+
+
+def mix_of_experts(x, gate_up, down, routing):
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(len(down)):
+        rows, choices = (routing.experts == expert).nonzero().T
+        gate, up = (x[rows].double() @ gate_up[expert].double().T).chunk(2, 1)
+        out[rows] += routing.weights[rows, choices, None] * ((F.silu(gate) * up) @ down[expert].double().T)
+    return out
+
+
+@pytest.mark.parametrize("num_rows", [1, 4, 5, 60, 300])
+def test_experts(dtype, num_rows):
+    logits = random(num_rows, 6) + torch.tensor([3, 0, 0, -99, 0, 0], device=DEVICE)  # one is crowded, and one unused
+    routing, x = route(logits, Rule(6, 3)), random(num_rows, 150, dtype=dtype)
+    gate_up, down = random(6, 2 * 70, 150, dtype=dtype) / 12, random(6, 150, 70, dtype=dtype) / 8
+    assert_close(run_experts(x, gate_up, down, routing), mix_of_experts(x, gate_up, down, routing))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "width", "inner"), [(128, 2048, 768), (256, 4096, 1024)])
+def test_experts_at_full_size(count, width, inner):
+    gate_up, down = (
+        torch.empty(shape, device=DEVICE, dtype=torch.bfloat16).normal_(0, shape[2] ** -0.5)
+        for shape in ((count, 2 * inner, width), (count, width, inner))
+    )
+    for num_rows in (1, 128, 1024, 8192):
+        routing, x = route(random(num_rows, count), Rule(count, 8)), random(num_rows, width, dtype=torch.bfloat16)
+        actual, expected = run_experts(x, gate_up, down, routing), mix_of_experts(x, gate_up, down, routing)
+        print(f"{count} experts, {num_rows} rows: relative error {(actual - expected).norm() / expected.norm():.4f}")
+        assert_close(actual, expected)

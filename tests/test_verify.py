@@ -37,7 +37,8 @@ def test_a_sound_engine_passes(family, dtype):
         "text",
         "embeddings",
         *["image"] * bool(family.images),
-        *["video"] * ("vl" in family.name and family.name != "smolvlm"),
+        *["video"] * bool(family.markers["video"]),
+        *["audio"] * bool(family.markers["audio"]),
     ]
     assert sorted(check.modality for check in checks) == sorted(modalities * 6)
 

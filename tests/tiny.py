@@ -1,6 +1,7 @@
 """Tiny random checkpoints, built and saved by transformers, and its answers for them."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,23 +11,29 @@ import torch
 import transformers
 from PIL import Image
 
-from inlaid import Video
+from inlaid import Audio, Video
 from inlaid.bench.shapes import write_tokenizer
+from inlaid.config import EngineConfig
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.ming_files import MARKERS as MING_MARKERS
+from inlaid.models.ming_files import PLACEHOLDERS
+from inlaid.models.registry import find_family
 from inlaid.verify.reference import follow_meta, trace_reference
 from inlaid.verify.reference_inputs import QWEN_VIDEO, Clip, reference_inputs
 
-QWEN_VL_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+QWEN_VL_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni")
 VIDEO_FAMILIES = ("smolvlm2", *QWEN_VL_FAMILIES)
 VISION_FAMILIES = ("smolvlm", *VIDEO_FAMILIES)  # whose images are inlaid
-FAMILIES = ("llama", "qwen2", "qwen3", "mllama", *VISION_FAMILIES)
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mllama", *VISION_FAMILIES)
 VOCAB_SIZE = 320
+MING = Path(__file__).parent / "ming"
 # 5.17 rounds a Qwen2.5-VL slice's seconds down, and lets the text after a long clip reuse its positions.
 REFERENCE_KEEPS_TIME = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 SPELLINGS = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"),
     *("<|video_pad|>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
     *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+    *("<|audio_start|>", "<|audio_pad|>", "<|audio_end|>"),
 ]
 SPECIAL = {spelling: 256 + index for index, spelling in enumerate(SPELLINGS)}
 THINKING = (310, 311)  # added tokens that aren't special, as in Qwen3
@@ -35,6 +42,8 @@ MARKERS = {
     name: "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in name else "<image>" for name in VISION_FAMILIES
 } | {"mllama": "<|image|>"}
 VIDEO_MARKERS = {name: QWEN_VIDEO if "qwen" in name else "<video>" for name in VIDEO_FAMILIES}
+
+AUDIO_MARKER = "<|audio_start|><|audio_pad|><|audio_end|>"
 
 TURNS = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -56,6 +65,7 @@ DECODER = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN_ROPE = {"factor": 4.0, "original_max_position_embeddings": 256}
 
@@ -70,6 +80,9 @@ def make_config(name):
         )
     if name == "qwen3":
         return transformers.Qwen3Config(**DECODER, head_dim=24, tie_word_embeddings=True)
+    if name == "qwen3_moe":
+        sizes = DECODER | EXPERTS | {"num_hidden_layers": 3}
+        return transformers.Qwen3MoeConfig(**sizes, head_dim=24, mlp_only_layers=[1], norm_topk_prob=False)
     if name == "mllama":
         rope = {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}
         text = DECODER | {"num_hidden_layers": 7, "cross_attention_layers": [1, 5], "rope_parameters": rope}
@@ -102,7 +115,16 @@ def make_config(name):
     vision |= {"patch_size": 14, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
     text["rope_parameters"] |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
     text |= {"head_dim": 16, "num_hidden_layers": 3}
-    return transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    if name == "qwen3_vl":
+        return transformers.Qwen3VLConfig(text_config=text, vision_config=vision, **ids)
+    if name == "qwen3_vl_moe":
+        return transformers.Qwen3VLMoeConfig(text_config=text | EXPERTS, vision_config=vision, **ids)
+    audio = {"d_model": 32, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 40, "n_window": 50}
+    audio |= {"num_mel_bins": 24, "downsample_hidden_size": 6, "output_dim": 96, "n_window_infer": 200}
+    ids |= {"audio_token_id": SPECIAL["<|audio_pad|>"], "audio_start_token_id": SPECIAL["<|audio_start|>"]}
+    return transformers.Qwen3OmniMoeThinkerConfig(
+        text_config=text | EXPERTS, vision_config=vision, audio_config=audio, position_id_per_seconds=13, **ids
+    )
 
 
 @torch.no_grad()
@@ -110,7 +132,8 @@ def randomise(model, scale=1.0):
     """A freshly initialised model barely looks at its input, and its gains and biases would hide mistakes."""
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
-            parameter.normal_(0, 1 if "embed_tokens" in name else scale * parameter[0].numel() ** -0.5)
+            fan_in = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
+            parameter.normal_(0, 1 if "embed_tokens" in name else scale * fan_in**-0.5)
         elif parameter.numel() == 1:  # a gate
             parameter.uniform_(0.4, 1.2)
         else:
@@ -137,14 +160,31 @@ def make_whisper(folder):
     return Family("whisper", folder, model, transformers.AutoTokenizer.from_pretrained(folder), None)
 
 
+def make_ming(folder):
+    """The stored checkpoint, with a tokenizer that names remote code as the published one does."""
+    for name in ("config.json", "model.safetensors"):
+        shutil.copyfile(MING / name, folder / name)
+    special = dict(
+        zip([*MING_MARKERS, *PLACEHOLDERS.values()], (201, 202, 203, 204, 220, 222, 200, 210, 221), strict=True)
+    )
+    write_tokenizer(folder, 256, special | {"<role>": 205, "</role>": 206, "<|role_end|>": 255})
+    remote = {"AutoTokenizer": ["tokenization_bailing.BailingTokenizer", None]}
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="BailingTokenizer", auto_map=remote)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"min_pixels": 4096, "max_pixels": 64 * 32 * 32}))
+    return Family("ming", folder, None, Checkpoint(folder).tokenizer, None)
+
+
 def make(name, folder):
     torch.manual_seed(0)
-    if name == "whisper":
-        return make_whisper(folder)
+    if name in ("whisper", "ming"):
+        return make_whisper(folder) if name == "whisper" else make_ming(folder)
     is_vision = name in MARKERS
     builder = transformers.AutoModelForImageTextToText if is_vision else transformers.AutoModelForCausalLM
-    model = builder.from_config(make_config(name)).eval()
+    build = transformers.Qwen3OmniMoeThinkerForConditionalGeneration if name == "qwen3_omni" else builder.from_config
+    model = build(make_config(name)).eval()
     randomise(model)
+    for layer in (each for each in model.modules() if isinstance(each, torch.nn.Conv2d) and name == "qwen3_omni"):
+        layer.weight.data *= 3  # or a sound would count for little beside its positions
     if name == "qwen3":
         model.get_input_embeddings().weight.data *= 0.1  # it is the output layer too
     model.save_pretrained(folder, max_shard_size="200KB")
@@ -156,6 +196,7 @@ def make(name, folder):
         folder / "tokenizer.json", added_tokens=[each | {"special": each["id"] not in THINKING} for each in added]
     )
     markers = {"image": MARKERS.get(name)} | ({"video": QWEN_VIDEO} if name in QWEN_VL_FAMILIES else {})
+    markers |= {"audio": AUDIO_MARKER} if name == "qwen3_omni" else {}
     content = PARTS.replace("MARKERS", repr(markers)) if is_vision else "{{ '' + message.content }}"
     (folder / "chat_template.jinja").write_text(TURNS.replace("CONTENT", content))
     images = None
@@ -172,7 +213,7 @@ def make(name, folder):
     if name == "smolvlm2":
         sampling = {"fps": 1, "max_frames": 16, "video_size": {"longest_edge": 56}}
         edit_json(folder / "preprocessor_config.json", video_sampling=sampling)
-    if name == "qwen3_vl":
+    if name.startswith("qwen3_vl"):
         settings = {
             "size": {"shortest_edge": 784, "longest_edge": 784 * 128},
             "patch_size": 14,
@@ -193,16 +234,28 @@ class Family:
 
     @cached_property
     def checkpoint(self):
-        return Checkpoint(self.folder)
+        find_family(checkpoint := Checkpoint(self.folder), EngineConfig())
+        return checkpoint
 
     def prompt(self, *parts, **fields):
-        """A prompt for `generate` from strings, pictures and `Video`s. A model gets a word for what it doesn't take."""
+        """A prompt for `generate` from strings, pictures, `Video`s and `Audio`, or a word for each."""
         text, media = "", {"image": [], "video": []}
         for part in parts:
-            kind, markers = ("video", VIDEO_MARKERS) if isinstance(part, Video) else ("image", MARKERS)
-            text += part if isinstance(part, str) else markers.get(self.name, "picture")
-            media[kind] += [part] * (not isinstance(part, str) and self.name in markers)
+            kind = {Video: "video", Audio: "audio"}.get(type(part), "image")
+            marker = self.markers.get(kind)
+            text += part if isinstance(part, str) else marker or "picture"
+            if marker and not isinstance(part, str):
+                media.setdefault(kind, []).append(part)
+        if self.name in ("qwen3_omni", "ming"):  # whatever their files say, they would enlarge every frame
+            fields["mm_processor_kwargs"] = {"videos_kwargs": {"min_pixels": 1}} | fields.get("mm_processor_kwargs", {})
         return {"prompt": text, "multi_modal_data": media, **fields}
+
+    @property
+    def markers(self):
+        if self.name == "ming":
+            return {kind: f"<{kind}>{spelling}</{kind}>" for kind, spelling in PLACEHOLDERS.items()}
+        audio = AUDIO_MARKER if self.name == "qwen3_omni" else None
+        return {"image": MARKERS.get(self.name), "video": VIDEO_MARKERS.get(self.name), "audio": audio}
 
     def reference_inputs(self, prompt):
         """Each video must be frames that are sampled already."""
@@ -213,7 +266,8 @@ class Family:
             prompt["prompt"],
             media["image"],
             clips,
-            {name: options[name] for name in options.keys() - {"fps"}},
+            {name: options[name] for name in options.keys() - {"fps", "videos_kwargs"}},
+            [each.source for each in media.get("audio", ())],
         )
 
 

@@ -56,7 +56,7 @@ class DecoderWork:
         q_width, kv_width = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
         num_cross = len(getattr(config, "cross_attention_layers", ()))
         own = layers - num_cross
-        self._body = width * (layers * (2 * q_width + 3 * config.intermediate_size) + own * 2 * kv_width)
+        self._body = width * (layers * 2 * q_width + own * 2 * kv_width + _feed_forward_widths(config))
         self._head = width * config.vocab_size
         self._flops_per_key, self._bytes_per_key = 4 * own * q_width, 2 * own * kv_width * cache_item_bytes
         self._num_cross_keys = num_attended * num_cross / own  # counted as keys of every other layer
@@ -81,6 +81,29 @@ class DecoderWork:
         return arithmetic + self.cache_bytes(num_prompt, num_output) / ceilings.bytes_per_second
 
 
+def _feed_forward_widths(config: Any) -> int:
+    """Summed over the layers. Of experts, only those that one token uses count, with one router."""
+    layers, dense = config.num_hidden_layers, 3 * config.intermediate_size
+    if not getattr(config, "num_experts", 0):
+        return layers * dense
+    num_used = config.num_experts_per_tok + getattr(config, "num_shared_experts", 0)
+    num_dense = getattr(config, "first_k_dense_replace", 0)
+    return num_dense * dense + (layers - num_dense) * (3 * num_used * config.moe_intermediate_size + config.num_experts)
+
+
+def block_flops(num_rows: int, width: int, inner_width: int) -> float:
+    """For a tower's plain block, with full attention."""
+    return 2 * num_rows * width * (4 * width + 2 * inner_width + 2 * num_rows)
+
+
+def qwen3_tower_flops(config: Any, side_cells: int) -> float:
+    width, cell_patches = config.hidden_size, config.spatial_merge_size**2
+    num_patches, num_mergers = side_cells**2 * cell_patches, 1 + len(config.deepstack_visual_indexes)
+    ends = 3 * config.temporal_patch_size * config.patch_size**2
+    ends += num_mergers * (width * cell_patches + config.out_hidden_size)
+    return config.depth * block_flops(num_patches, width, config.intermediate_size) + 2 * num_patches * width * ends
+
+
 def qwen_tower_flops(config: Any, side_cells: int) -> float:
     """For a square image."""
     width, merge = config.hidden_size, config.spatial_merge_size
@@ -97,17 +120,17 @@ def qwen_tower_flops(config: Any, side_cells: int) -> float:
 def smolvlm_tile_flops(config: Any) -> float:
     vision = config.vision_config
     width, num_patches = vision.hidden_size, (vision.image_size // vision.patch_size) ** 2
-    block = width * (4 * width + 2 * vision.intermediate_size + 2 * num_patches)
+    block = block_flops(num_patches, width, vision.intermediate_size)
     ends = width * (3 * vision.patch_size**2 + config.text_config.hidden_size)
-    return 2 * num_patches * (vision.num_hidden_layers * block + ends)
+    return vision.num_hidden_layers * block + 2 * num_patches * ends
 
 
 def mllama_tower_flops(config: Any) -> float:
     """For an image of the most tiles, up to its cross keys and values. Rows of padding aren't counted."""
     vision, text = config.vision_config, config.text_config
     width, num_rows = vision.hidden_size, vision.max_num_tiles * ((vision.image_size // vision.patch_size) ** 2 + 1)
-    block = width * (4 * width + 2 * vision.intermediate_size + 2 * num_rows)
+    block = block_flops(num_rows, width, vision.intermediate_size)
     kv_width = text.hidden_size // text.num_attention_heads * text.num_key_value_heads
     ends = width * 3 * vision.patch_size**2
     ends += text.hidden_size * (vision.vision_output_dim + 2 * kv_width * len(text.cross_attention_layers))
-    return 2 * num_rows * ((vision.num_hidden_layers + vision.num_global_layers) * block + ends)
+    return (vision.num_hidden_layers + vision.num_global_layers) * block + 2 * num_rows * ends

@@ -14,15 +14,25 @@ import torch
 import transformers
 
 from inlaid.bench.floor import measure_ceilings
+from inlaid.bench.omni import Ming, QwenOmni
 from inlaid.bench.report import Figure, Report
-from inlaid.bench.subjects import SUBJECTS, Files, Subject
+from inlaid.bench.spread import describe_spread
+from inlaid.bench.subjects import Files, LlamaVision, QwenVL, Subject
+from inlaid.engine_thread import EngineThread
+from inlaid.layers.weights import random_std
 from inlaid.llm import LLM
 from inlaid.models.registry import choose_device
 from inlaid.sampling_params import SamplingParams
 
+SUBJECTS: dict[str, type[Subject]] = {
+    "qwen2.5-vl-7b": QwenVL,
+    "llama-3.2-11b-vision": LlamaVision,
+    "qwen3-omni-30b-a3b": QwenOmni,
+    "ming-8-layers": Ming,
+}
 DECODE_TOKENS, PHOTOS_TOKENS = 256, 128
 QUESTION = random.Random(0).sample(range(100_000), 62)
-FOLLOW_UP_TOKENS = 32
+FOLLOW_UP_TOKENS = SPREAD_TOKENS = 32
 NO_TOWER = "text-decode, no tower"
 
 Answer = Callable[[Sequence[Files], int, Sequence[int]], None]  # generates so many tokens for a question on each
@@ -38,13 +48,14 @@ def run(shape: str, workloads: Sequence[str], num_runs: int, with_peer: bool, op
         subject, options = SUBJECTS[shape](Path(folder)), {**options, "load_format": "dummy"}
         with LLM(folder, **options) as llm:
             ours = _measure(subject, _inlaid_answer(subject, llm), workloads, num_runs, subject.num_requests)
+            notes = _spread(subject, llm) if "photos" in workloads else []
             if "text-decode" in workloads:
                 ours["text-decode"] = _text_decode(llm, num_runs)
         if "text-decode" in workloads and subject.towerless:
             with LLM(folder, **options | {"architecture": subject.towerless}) as llm:
                 ours[NO_TOWER] = _text_decode(llm, num_runs)
         theirs = {}
-        if with_peer:
+        if with_peer and subject.has_peer:
             theirs = _measure(subject, _peer_answer(subject, device), workloads, num_runs, subject.peer_batch)
             gc.collect()
 
@@ -59,7 +70,7 @@ def run(shape: str, workloads: Sequence[str], num_runs: int, with_peer: bool, op
     units_and_floors[NO_TOWER] = units_and_floors["text-decode"]
     names = [*workloads, *[NO_TOWER] * (NO_TOWER in ours)]
     figures = [Figure(name, *units_and_floors[name], ours[name], theirs.get(name, [])) for name in names]
-    return Report(torch.cuda.get_device_name(device), *ceilings, figures)
+    return Report(torch.cuda.get_device_name(device), *ceilings, figures, notes)
 
 
 def _measure(
@@ -83,6 +94,14 @@ def _measure(
             question = random.Random(index + 1).sample(range(100_000), FOLLOW_UP_TOKENS)
             times["follow-up"].append(_time(partial(answer, seen, 1, question)))
     return times
+
+
+def _spread(subject: Subject, llm: LLM) -> list[str]:
+    def work() -> None:
+        _inlaid_answer(subject, llm)(subject.take(subject.num_requests), SPREAD_TOKENS, QUESTION)
+
+    assert isinstance(llm._host, EngineThread)
+    return describe_spread(llm._host.engine.runner, work, subject.num_requests)
 
 
 def _text_decode(llm: LLM, num_runs: int) -> list[float]:
@@ -109,7 +128,7 @@ def _inlaid_answer(subject: Subject, llm: LLM) -> Answer:
             assert work == (subject.num_opening_tokens, max_tokens), "This isn't the floor's work."
         # A follow-up runs no encoder, and every other request runs them all.
         num_hits = llm._host.stats.mm_cache_hits - num_hits
-        assert num_hits == len(files[0]) * (question is not QUESTION), "This isn't the floor's work."
+        assert num_hits == subject.num_items * (question is not QUESTION), "This isn't the floor's work."
 
     return answer
 
@@ -117,6 +136,9 @@ def _inlaid_answer(subject: Subject, llm: LLM) -> Answer:
 def _peer_answer(subject: Subject, device: torch.device) -> Answer:
     with device:
         model = subject.load_peer().eval()
+    for name, parameter in model.named_parameters():  # as Inlaid's are, so that its experts are as busy
+        if parameter.ndim > 1:
+            parameter.data.normal_(0, random_std(name))
     model.generation_config = transformers.GenerationConfig.from_pretrained(subject.folder)
 
     def answer(files: Sequence[Files], max_tokens: int, question: Sequence[int]) -> None:

@@ -41,6 +41,7 @@ class Report:
     flops_per_second: float
     bytes_per_second: float
     figures: list[Figure]
+    notes: Sequence[str] = ()
 
     def as_json(self) -> str:
         return json.dumps(asdict(self))
@@ -50,7 +51,8 @@ class Report:
         rows += [figure.cells() for figure in self.figures]
         versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
         ceilings = f"{rounded(self.flops_per_second / 1e12)} TFLOP/s, {rounded(self.bytes_per_second / 1e9)} GB/s read"
-        return f"{self.hardware}: {ceilings}; {versions}. Medians, with ranges.\n\n{markdown_table(rows)}"
+        heading = f"{self.hardware}: {ceilings}; {versions}. Medians, with ranges."
+        return "\n\n".join([heading, markdown_table(rows), *self.notes])
 
 
 def rounded(value: float) -> str:

@@ -13,7 +13,9 @@ from PIL import Image
 from inlaid.bench import shapes
 from inlaid.bench.floor import DecoderWork, mllama_tower_flops, qwen_tower_flops
 from inlaid.bench.photos import Photos
+from inlaid.config import EngineConfig
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.registry import find_family
 
 SIDE = 1024
 Files = Mapping[str, bytes]  # one request's, by modality
@@ -21,14 +23,16 @@ Files = Mapping[str, bytes]  # one request's, by modality
 
 class Subject(ABC):
     num_requests: int  # at once
-    peer_batch = 64
+    num_items = 1  # that the towers encode for each
+    has_peer, peer_batch = True, 64
     opening: Sequence[int]  # the ids before the question, with a placeholder for each file
     num_opening_tokens: int  # once the placeholders are expanded
     towerless: str | None = None  # the architecture of its decoder alone
 
     def __init__(self, folder: Path) -> None:
         self.write(folder)
-        self.folder, self.config, self._photos = folder, Checkpoint(folder).config, Photos(SIDE)
+        find_family(checkpoint := Checkpoint(folder), EngineConfig())
+        self.folder, self.config, self._photos = folder, checkpoint.config, Photos(SIDE)
 
     def take(self, count: int) -> list[Files]:
         return [{"image": jpeg} for jpeg in self._photos.take(count)]
@@ -43,8 +47,8 @@ class Subject(ABC):
     def work(self) -> tuple[DecoderWork, float]:
         """The decoder's, and the towers' arithmetic for one request."""
 
-    @abstractmethod
-    def peer_inputs(self, files: Sequence[Files], question: Sequence[int]) -> dict[str, torch.Tensor]: ...
+    def peer_inputs(self, files: Sequence[Files], question: Sequence[int]) -> dict[str, torch.Tensor]:
+        raise TypeError("transformers has no such model.")
 
 
 def pictures(files: Sequence[Files]) -> list[Image.Image]:
@@ -91,6 +95,3 @@ class LlamaVision(Subject):
         sight = images["aspect_ratio_mask"][:, None].repeat(1, token_ids.shape[1], 1, 1)
         names = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
         return {"input_ids": token_ids, "cross_attention_mask": sight, **{name: images[name] for name in names}}
-
-
-SUBJECTS: dict[str, type[Subject]] = {"qwen2.5-vl-7b": QwenVL, "llama-3.2-11b-vision": LlamaVision}

@@ -19,6 +19,8 @@ class Workload(StrEnum):
 class Shape(StrEnum):
     QWEN_VL = "qwen2.5-vl-7b"
     LLAMA_VISION = "llama-3.2-11b-vision"
+    QWEN_OMNI = "qwen3-omni-30b-a3b"
+    MING = "ming-8-layers"
 
 
 @with_engine_flags

@@ -28,7 +28,7 @@ def open_track(file: BinaryIO, kind: str) -> Iterator[tuple[Any, Any]]:
             streams = getattr(container.streams, kind)
             streams = [each for each in streams if not each.disposition.attached_pic & each.disposition]
             if not streams or streams[0].codec_context is None:
-                raise NoTrack(f"it has no {kind} track that can be decoded")
+                raise (InvalidRequest if streams else NoTrack)(f"it has no {kind} track that can be decoded")
             streams[0].codec_context.thread_type = "AUTO"
             yield container, streams[0]
     except (av.FFmpegError, OSError) as error:

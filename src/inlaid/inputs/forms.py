@@ -107,10 +107,13 @@ class Forms:
             else:
                 token_id = reader and reader.placeholder_id
                 found = [(index, index + 1) for index in np.flatnonzero(prompt == token_id).tolist()]
+            if len(found) > len(queue) and all(item.is_encoded for item in queue):
+                found, queue = _by_runs(found, queue)
             if len(found) != len(queue):
                 name, example = (reader.name, f" ({spelling})") if reader else ("embedding", "")
+                unplaced = f" {queue[len(found)].name} has none." if len(found) < len(queue) else ""
                 raise InvalidRequest(
-                    f"The prompt has {len(found)} {name} placeholders{example} but {len(queue)} {name}s."
+                    f"The prompt has {len(found)} {name} placeholders{example} but {len(queue)} {name}s.{unplaced}"
                 )
             places += [(*place, item) for place, item in zip(found, queue, strict=True)]
         parts: list[Part] = []
@@ -209,6 +212,16 @@ class Forms:
                     f"{name} must hold integers from 0 to {end - 1}."
                 )
         return np.array(token_ids, np.int32)
+
+
+def _by_runs(found: list[tuple[int, int]], items: list[Item]) -> tuple[list[tuple[int, int]], list[Item]]:
+    """A processor that ran elsewhere leaves a run of placeholders for each item, one for each row."""
+    edges = [index for index in range(len(found)) if not index or found[index - 1][1] != found[index][0]]
+    if len(edges) != len(items):
+        return found, items
+    runs = [found[start:end] for start, end in pairwise([*edges, len(found)])]
+    counted = [item._replace(num_placeholders=len(run)) for item, run in zip(items, runs, strict=True)]
+    return [(run[0][0], run[-1][1]) for run in runs], counted
 
 
 def as_items(modality: str, given: Any, is_encoded: bool = False) -> Sequence[Any]:

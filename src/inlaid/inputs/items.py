@@ -14,10 +14,11 @@ from PIL import Image as pillow
 from inlaid.config import Access, Capacity, EngineConfig
 from inlaid.errors import InvalidRequest, brief, check_boolean, check_mapping, check_number
 from inlaid.inputs.clips import FrameList, UntrueIndex, VideoFile
+from inlaid.inputs.containers import NoTrack
 from inlaid.inputs.embeddings import read_rows
 from inlaid.inputs.images import check_pixels, decode_image, decode_plain_jpeg, open_image
 from inlaid.inputs.memo import Memo
-from inlaid.inputs.sounds import Block, TooLong, as_audio, open_sound, resampled
+from inlaid.inputs.sounds import Block, TooLong, as_audio, file_blocks, open_sound, resampled
 from inlaid.inputs.sources import is_file, open_source, read_source
 from inlaid.layout import Attended, Inlay, Piece, count_rows
 from inlaid.models.encoder import EncoderReader
@@ -37,6 +38,7 @@ class Item(NamedTuple):
     options: Mapping[str, Any] = {}  # its own, over those of its request
     uuid: str | None = None  # names its content for later requests
     stand_in: int | np.ndarray = 0  # for `Embeds`
+    num_placeholders: int | None = None  # if the caller has written one for each row
 
 
 class Opened(NamedTuple):
@@ -63,7 +65,16 @@ class ItemLoader:
         if reader is None:
             return Opened.done(self._embeds(value, item.stand_in))
         if item.is_encoded:
-            return Opened.done(self._encoded(reader, value))
+            pieces = self._encoded(reader, value)
+            if item.num_placeholders not in (None, num_rows := count_rows(pieces)):
+                raise InvalidRequest(
+                    f"it has {num_rows} rows, but the prompt has {item.num_placeholders} placeholders for it"
+                )
+            if item.num_placeholders and not all(isinstance(piece, Inlay) for piece in pieces):
+                raise InvalidRequest(
+                    "this model writes words among its rows, so it needs one placeholder, not one a row"
+                )
+            return Opened.done(pieces)
         if isinstance(reader, EncoderReader):
             if isinstance(
                 value, Image | Video | Audio
@@ -73,7 +84,8 @@ class ItemLoader:
             self._check_room(media.num_rows, media.num_patches, "it", reader)
             return Opened.done([Inlay(media, reader.stand_in)])
         if isinstance(reader, AudioReader):  # no header's length can be trusted, so decoding stops at the limit
-            return Opened(0, partial(self._sound, reader, open_sound(as_audio(value), self._access, files), root_key))
+            blocks = open_sound(as_audio(value), self._access, files, slice(1 if reader.hears_one_channel else None))
+            return Opened(0, lambda: reader.pieces(self._sound(reader, blocks, root_key)))
         kind = Image if isinstance(reader, ImageReader) else Video
         part = value if isinstance(value, kind) else kind(value)
         if part.detail not in ("auto", "low", "high", "original"):
@@ -82,7 +94,9 @@ class ItemLoader:
         if isinstance(reader, ImageReader):
             return self._image(reader, part.source, options, root_key)
         assert isinstance(reader, VideoReader) and isinstance(part, Video)
-        return self._video(reader, part, options, root_key, files)
+        if (sound_reader := reader.sound_reader(layers)) is None:
+            return self._video(reader, part, options, root_key, files)
+        return self._video_with_sound(reader, sound_reader, part, options, root_key, files)
 
     def rows(self, value: Any) -> np.ndarray:
         return read_rows(value, self._hidden_size, self._dtype)
@@ -121,16 +135,16 @@ class ItemLoader:
 
         return Opened(first_plan.num_rows, decode)
 
-    def _sound(self, reader: AudioReader, blocks: Iterable[Block], root_key: bytes) -> Sequence[Piece]:
+    def _sound(self, reader: AudioReader, blocks: Iterable[Block], root_key: bytes) -> list[Media]:
         limit = self._config.max_audio_seconds * SAMPLE_RATE
         try:
             samples = np.concatenate([*resampled(blocks, min(limit, reader.max_samples))])
         except TooLong as error:
             reason = "max_audio_seconds" if limit < reader.max_samples else f"the most in one item. {reader.advice}"
             raise InvalidRequest(f"{error}, which is {reason}") from None
-        media = reader.media(root_key, reader.features(samples))
-        self._check_room(media.num_rows, media.num_patches, "it", reader)
-        return reader.pieces(media)
+        items = reader.items(root_key, reader.features(samples))
+        self._check_room(items[0].num_rows, items[0].num_patches, "it", reader)
+        return items
 
     def _video(self, reader: VideoReader, video: Video, options: Any, root_key: bytes, files: ExitStack) -> Opened:
         choice, source = options[0], video.source
@@ -148,6 +162,23 @@ class ItemLoader:
         count = min(choice.num_frames or clip.num_frames, clip.num_frames)
         indices = np.linspace(0, clip.num_frames - 1, count).round().astype(int).tolist()
         return self._clip(reader, clip, options, root_key, indices)
+
+    def _video_with_sound(
+        self, reader: VideoReader, audio: AudioReader, video: Video, options: Any, root_key: bytes, files: ExitStack
+    ) -> Opened:
+        if not is_file(video.source) or video.frame_rate is not None:
+            raise InvalidRequest("use_audio_in_video needs a file, with no frame_rate, since frames have no sound")
+        file = files.enter_context(open_source(video.source, self._access))
+        silent = self._video_file(reader, file, options, root_key)
+
+        def decode() -> Sequence[Piece]:
+            pieces = silent.decode()
+            try:
+                return reader.with_sound(pieces, self._sound(audio, file_blocks(file), root_key))
+            except NoTrack:
+                return pieces
+
+        return Opened(silent.num_rows, decode)
 
     def _video_file(self, reader: VideoReader, file: BinaryIO, options: Any, root_key: bytes) -> Opened:
         version = _version(file)

@@ -18,6 +18,7 @@ from inlaid.parts import Audio
 Block = tuple[np.ndarray, float]  # float32 samples of one channel, and their rate
 RATES = 1000, 1_000_000
 MAX_CHANNELS = 64
+ALL_CHANNELS = slice(None)
 BLOCK_SAMPLES = 2**16
 
 
@@ -43,18 +44,18 @@ def is_samples_and_rate(value: Any) -> bool:
     )
 
 
-def open_sound(audio: Audio, access: Access, files: ExitStack) -> Iterator[Block]:
+def open_sound(audio: Audio, access: Access, files: ExitStack, channels: slice = ALL_CHANNELS) -> Iterator[Block]:
     """Fetches it now, and decodes it as the blocks are asked for."""
     if not is_file(audio.source):
         rate = SAMPLE_RATE if audio.sample_rate is None else check_number("sample_rate", audio.sample_rate, *RATES)
-        samples = _as_channels(audio.source)
+        samples = _as_channels(audio.source)[channels]
         return ((_mix(samples[:, at : at + BLOCK_SAMPLES]), rate) for at in range(0, samples.shape[1], BLOCK_SAMPLES))
     if audio.sample_rate is not None:
         raise InvalidRequest("a file has its own rate, so sample_rate is only for an array")
-    return file_blocks(files.enter_context(open_source(audio.source, access)))
+    return file_blocks(files.enter_context(open_source(audio.source, access)), channels)
 
 
-def file_blocks(file: BinaryIO) -> Iterator[Block]:
+def file_blocks(file: BinaryIO, channels: slice = ALL_CHANNELS) -> Iterator[Block]:
     with open_track(file, "audio") as (container, stream):
         for frame in decoded(stream, packets_of(container, stream)):
             num_channels = frame.layout.nb_channels
@@ -62,7 +63,7 @@ def file_blocks(file: BinaryIO) -> Iterator[Block]:
                 frame = _packed(frame)
             samples = frame.to_ndarray()
             by_channel = samples if frame.format.is_planar else samples.reshape(-1, num_channels).T
-            yield _mix(by_channel), check_number("its sample rate", frame.sample_rate, *RATES)
+            yield _mix(by_channel[channels]), check_number("its sample rate", frame.sample_rate, *RATES)
 
 
 def resampled(blocks: Iterable[Block], max_samples: float) -> Iterator[np.ndarray]:

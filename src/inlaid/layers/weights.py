@@ -12,10 +12,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-RANDOM_WEIGHT_STD = 0.02
-
 Layer = TypeVar("Layer")
 Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+def random_std(name: str) -> float:
+    """Branches are weak beside embeddings, as in a trained model. Or rows would grow alike, and share their experts."""
+    return 1 if "embed_tokens" in name else 0.002 if "o_proj" in name or "down_proj" in name else 0.02
 
 
 class Weights:
@@ -38,6 +41,13 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in (self._readers or ())
 
+    @property
+    def is_random(self) -> bool:
+        return self._readers is None
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._readers[self._prefix + name]().shape) if self._readers and name in self else None
+
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor on the device, in the model's dtype."""
         return self.borrow(name, *shape).to(self.dtype, copy=self.device.type == "cpu")
@@ -56,7 +66,7 @@ class Weights:
         if self._readers is None:
             is_gain = len(shape) == 1 and name.endswith("weight")
             tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
-            return tensor.normal_(float(is_gain), RANDOM_WEIGHT_STD, generator=self._generator)
+            return tensor.normal_(float(is_gain), random_std(name), generator=self._generator)
         if name not in self._readers:
             raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
         tensor = self._readers[name]()

@@ -1,7 +1,7 @@
 """What a model family provides: readers for the host, and arithmetic for the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from torch import Tensor
@@ -33,6 +33,11 @@ class Model(ABC):
         for encoder in self.attached.values():
             encoder.load(weights)
 
+    @staticmethod
+    def adapt(checkpoint: Checkpoint) -> None:
+        """Correct what is read from the small files, before anything uses it. It may be called again."""
+        return
+
     @classmethod
     def readers(cls, checkpoint: Checkpoint) -> dict[str, Reader]:
         """The modalities that the model takes, by name."""
@@ -47,6 +52,11 @@ class Model(ABC):
     def tensor_name(stored_name: str) -> str | None:
         """The name by which the model asks for a checkpoint's tensor, or None to skip the tensor."""
         return stored_name
+
+    @classmethod
+    def tensor_readers(cls, checkpoint: Checkpoint) -> Mapping[str, Callable[[], Tensor]]:
+        renamed = ((cls.tensor_name(name), read) for name, read in checkpoint.tensor_readers().items())
+        return {name: read for name, read in renamed if name is not None}
 
     def pixel_values(self, items: Sequence[Media]) -> Tensor:
         """What the tower starts from, as the Hugging Face processor lays it out. The items are of one modality."""

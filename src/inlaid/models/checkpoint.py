@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from inlaid.prompt import digest
 
@@ -64,6 +64,8 @@ class Checkpoint:
     def load_tokenizer(self) -> Any:
         if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise ValueError(f"{self.name} has no tokenizer (tokenizer.json).")
+        if "auto_map" in self.read_json("tokenizer_config.json") and (self.folder / "tokenizer.json").exists():
+            return PreTrainedTokenizerFast.from_pretrained(self.folder)  # the file is enough, without its remote class
         return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property

@@ -46,7 +46,7 @@ class Decoder(Model):
             raise ValueError(f"{checkpoint.name} uses sliding-window attention, which isn't supported.")
         super().__init__(checkpoint, weights)
         width, head_size, self.max_positions = self.hidden_size, self.head_size, _max_positions(config)
-        frequencies, scale = _frequencies(config, head_size)
+        frequencies, scale = self.rotary_frequencies(config, head_size)
         self.rotary = Rotary(frequencies, self.rotary_axes(config, head_size // 2), weights.device, scale)
 
         body = weights / self.prefix
@@ -90,6 +90,11 @@ class Decoder(Model):
     @staticmethod
     def tensor_name(stored_name: str) -> str | None:
         return None if stored_name.endswith("rotary_emb.inv_freq") else stored_name  # early Llamas saved it
+
+    @staticmethod
+    def rotary_frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
+        """And the factor for sines and cosines."""
+        return _frequencies(config, head_size)
 
     @staticmethod
     def rotary_axes(config: Any, num_frequencies: int) -> Sequence[int]:

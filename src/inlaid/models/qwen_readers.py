@@ -171,12 +171,12 @@ class _QwenVideos(_CellReader, VideoReader):
 class Qwen2Videos(_QwenVideos):
     """Slices lie side by side, and time is their first position axis: by count in Qwen2-VL, by the clock in 2.5."""
 
-    option_names = (*PIXEL_OPTIONS, "fps", "num_frames", "max_video_tokens")
+    option_names: tuple[str, ...] = (*PIXEL_OPTIONS, "fps", "num_frames", "max_video_tokens")
     row_fields = ("video_grid_thw", "second_per_grid_ts")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.steps_per_second = getattr(checkpoint.config.vision_config, "tokens_per_second", None)
+        self.steps_per_second: Any = getattr(checkpoint.config.vision_config, "tokens_per_second", None)
         frame = PixelRange(128 * 28 * 28, MOST_PIXELS).under(checkpoint.video_settings)
         frame = frame.under({"max_pixels": min(frame.most, FRAME_CELLS * self.cell_size**2)})
         self.defaults = self._size_under(ClipSize(frame, PixelRange(1, 1)), {"max_video_tokens": 16384})
@@ -205,14 +205,17 @@ class Qwen2Videos(_QwenVideos):
         return self._spaced(self._cut_rows(rows, fields), seconds)
 
     def _spaced(self, slices: Sequence[Media], slice_seconds: float) -> list[Piece]:
-        # In float32, as the reference has it, since the steps are rounded down.
-        interval = self.steps_per_second * np.float32(slice_seconds) if self.steps_per_second else 1
-        steps = np.floor(np.arange(len(slices), dtype=np.float32) * interval)
+        steps = self._steps(len(slices), slice_seconds)
         inlays = [
             inlay._replace(positions=np.add(inlay.positions, [step, 0, 0]), advance=0)  # type: ignore[arg-type]
             for inlay, step in zip(map(self._inlay, slices), steps.tolist(), strict=True)
         ]
         return [*inlays[:-1], inlays[-1]._replace(advance=max(float(steps[-1]) + 1, *slices[-1].grid))]
+
+    def _steps(self, count: int, slice_seconds: float) -> np.ndarray:
+        # In float32, as the reference has it, since the steps are rounded down.
+        interval = self.steps_per_second * np.float32(slice_seconds) if self.steps_per_second else 1
+        return np.floor(np.arange(count, dtype=np.float32) * interval)
 
 
 class Qwen3Videos(_QwenVideos):
@@ -221,6 +224,7 @@ class Qwen3Videos(_QwenVideos):
     option_names = (*PIXEL_OPTIONS, "fps", "num_frames")
     row_fields = ("video_grid_thw", "timestamps")
     brings_markers = True
+    slice_markers = _CellReader.markers
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -247,7 +251,7 @@ class Qwen3Videos(_QwenVideos):
         return self._stamped(slices, read_numbers(fields, "timestamps", len(slices)))
 
     def _stamped(self, slices: Sequence[Media], times: Sequence[float]) -> list[Piece]:
-        opening, closing = self.markers
+        opening, closing = self.slice_markers
         pieces: list[Piece] = []
         for media, time in zip(slices, times, strict=True):
             pieces += f"<{time:.1f} seconds>{opening}", self._inlay(media), closing

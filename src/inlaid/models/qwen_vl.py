@@ -17,7 +17,6 @@ from inlaid.prompt import Media, Modality
 
 class _QwenVL(Decoder):
     tower_class: ClassVar[type[QwenTower]]
-    video_reader: ClassVar[type[Qwen2Videos | Qwen3Videos]] = Qwen2Videos
     video_colours = CLIP_COLOURS
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
@@ -30,11 +29,15 @@ class _QwenVL(Decoder):
         self.row_width *= 1 + len(self.tower.taps)
 
     @classmethod
+    def video_reader(cls, checkpoint: Checkpoint) -> Reader:
+        return Qwen2Videos(checkpoint)
+
+    @classmethod
     def readers(cls, checkpoint: Checkpoint) -> dict[str, Reader]:
         return {"image": QwenImages(checkpoint), "video": cls.video_reader(checkpoint), **super().readers(checkpoint)}
 
     @staticmethod
-    def tensor_name(stored_name: str) -> str:
+    def tensor_name(stored_name: str) -> str | None:
         """From the newer layout to the older."""
         return stored_name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
 
@@ -62,9 +65,12 @@ class Qwen25VL(_QwenVL):
 
 class Qwen3VL(_QwenVL):
     tower_class = Qwen3Tower
-    video_reader = Qwen3Videos
     video_colours = PLAIN_COLOURS
     head_norm = True
+
+    @classmethod
+    def video_reader(cls, checkpoint: Checkpoint) -> Reader:
+        return Qwen3Videos(checkpoint)
 
     @staticmethod
     def rotary_axes(config: Any, num_frequencies: int) -> list[int]:

@@ -135,16 +135,25 @@ class VideoReader(Reader, ABC):
     def pieces(self, slices: Sequence[Media], times: Sequence[float], duration: float) -> list[Piece]:
         """`times` are those of the chosen frames, in seconds."""
 
+    def sound_reader(self, layers: Layers) -> "AudioReader | None":
+        """If these options ask for the sound track too."""
+        return None
+
+    def with_sound(self, pieces: Sequence[Piece], sound: Sequence[Media]) -> list[Piece]:
+        raise TypeError(f"{type(self).__name__} takes no sound.")
+
 
 class AudioReader(Reader, ABC):
     """An item is a spectrogram, [frames, bins], of one channel at 16 kHz."""
 
     in_template = True
     advice = "Cut it into several"  # for a clip that is too long
+    hears_one_channel = False  # the first, and not their mean
+    row_fields = ("audio_feature_lengths",)
 
     def __init__(self, checkpoint: Checkpoint, placeholder: str | int | None, num_bins: int, max_samples: int) -> None:
         super().__init__(checkpoint, Modality.AUDIO, placeholder)
-        self.num_bins, self.max_samples = num_bins, max_samples
+        self.num_bins, self.max_samples, self.item_frames = num_bins, max_samples, max_samples // HOP
 
     def features(self, samples: np.ndarray) -> np.ndarray:
         return log_mel(samples, self.num_bins)
@@ -153,15 +162,22 @@ class AudioReader(Reader, ABC):
     def cost(self, num_frames: int) -> tuple[int, int]:
         """An item's rows and patches."""
 
-    def pieces(self, media: Media) -> list[Piece]:
-        return [Inlay(media, self.stand_in)]
+    def items(self, root_key: bytes, features: np.ndarray) -> list[Media]:
+        return [Media.of(root_key, self.modality, features, (), *self.cost(len(features)))]
 
-    def media(self, root_key: bytes, features: np.ndarray) -> Media:
-        return Media.of(root_key, self.modality, features, (), *self.cost(len(features)))
+    def pieces(self, items: Sequence[Media]) -> list[Piece]:
+        return [Inlay(media, self.stand_in) for media in items]
+
+    def from_rows(self, rows: np.ndarray, fields: Mapping[str, Any]) -> list[Piece]:
+        for name in fields:
+            [num_frames] = read_numbers(fields, name, 1, whole=True)
+            if (num_rows := self.cost(num_frames)[0]) != len(rows):
+                raise InvalidRequest(f"it has {len(rows)} rows, but {name} calls for {num_rows}")
+        return super().from_rows(rows, fields)
 
     def blank(self, num_patches: int) -> Media:
-        """The longest clip, or one of at least this cost."""
-        return self.media(b"", np.zeros((min(self.max_samples // HOP, 8 * num_patches), self.num_bins), np.float32))
+        """The longest item, or one of at least this cost."""
+        return self.items(b"", np.zeros((min(self.item_frames, 8 * num_patches), self.num_bins), np.float32))[0]
 
 
 def options_by_reader(readers: Mapping[str, Reader], given: Any) -> dict[Any, Layers]:

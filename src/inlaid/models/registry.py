@@ -10,7 +10,10 @@ from inlaid.config import EngineConfig
 from inlaid.layers.weights import Weights
 from inlaid.models.base import Model
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.ming import Ming
 from inlaid.models.mllama import Mllama
+from inlaid.models.qwen_moe import Qwen3Moe, Qwen3VLMoe
+from inlaid.models.qwen_omni import Qwen3Omni
 from inlaid.models.qwen_vl import Qwen2VL, Qwen3VL, Qwen25VL
 from inlaid.models.smolvlm import SmolVLM, SmolVLM2
 from inlaid.models.text import Llama, Qwen2, Qwen3
@@ -18,6 +21,7 @@ from inlaid.models.whisper import Whisper
 
 ENTRY_POINT_GROUP = "inlaid.models"
 FAMILIES: dict[str, type[Model]] = {
+    "BailingMM2NativeForConditionalGeneration": Ming,
     "Idefics3ForConditionalGeneration": SmolVLM,
     "LlamaForCausalLM": Llama,
     "MllamaForConditionalGeneration": Mllama,
@@ -25,7 +29,11 @@ FAMILIES: dict[str, type[Model]] = {
     "Qwen2VLForConditionalGeneration": Qwen2VL,
     "Qwen2_5_VLForConditionalGeneration": Qwen25VL,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3OmniMoeForConditionalGeneration": Qwen3Omni,
+    "Qwen3OmniMoeThinkerForConditionalGeneration": Qwen3Omni,
     "Qwen3VLForConditionalGeneration": Qwen3VL,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VLMoe,
     "SmolVLMForConditionalGeneration": SmolVLM2,
     "WhisperForConditionalGeneration": Whisper,
 }
@@ -76,7 +84,9 @@ def find_family(checkpoint: Checkpoint, config: EngineConfig) -> type[Model]:
     architectures = checkpoint.raw_config.get("architectures")
     if not (config.architecture or architectures):
         raise ValueError(f"{checkpoint.name} has no architectures in its config.json. Name one with `architecture`.")
-    return get_model_class(config.architecture or architectures[0])  # type: ignore[index]
+    family = get_model_class(config.architecture or architectures[0])  # type: ignore[index]
+    family.adapt(checkpoint)
+    return family
 
 
 def choose_device(name: Any) -> torch.device:
@@ -103,11 +113,7 @@ def choose_dtype(name: Any, checkpoint: Checkpoint, device: torch.device) -> tor
 
 def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Model:
     family = find_family(checkpoint, config)
-    readers = None
-    if config.load_format != "dummy":
-        renamed = ((family.tensor_name(name), read) for name, read in checkpoint.tensor_readers().items())
-        readers = {name: read for name, read in renamed if name is not None}
-    weights = Weights(readers, device, dtype)
+    weights = Weights(None if config.load_format == "dummy" else family.tensor_readers(checkpoint), device, dtype)
     model = family(checkpoint, weights)
     weights.check_all_taken()
     return model

@@ -47,8 +47,8 @@ class WhisperAudio(AudioReader):
     def cost(self, num_frames: int) -> tuple[int, int]:
         return self.most_attended_rows, self.most_attended_rows
 
-    def pieces(self, media: Media) -> list[Piece]:
-        return [Attended(media)]
+    def pieces(self, items: Sequence[Media]) -> list[Piece]:
+        return [Attended(media) for media in items]
 
 
 class WhisperLayer:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from transformers import CONFIG_MAPPING
 
 from inlaid.config import EngineConfig
 from inlaid.models.checkpoint import Checkpoint
@@ -30,6 +31,7 @@ def verify(model: str, config: EngineConfig, *, with_reference: bool, announce: 
     token_id = checkpoint.tokenizer.encode("a", add_special_tokens=False)[-1]
     evidence = Runs(stepper, token_id).gather(cases)
     is_known = any(name in FAMILIES for name in checkpoint.raw_config.get("architectures") or ())
+    is_known &= checkpoint.raw_config.get("model_type") in CONFIG_MAPPING
     with_reference &= is_known and not stepper.model.reads_spans and config.load_format != "dummy"
     del stepper  # the reference needs its memory
 

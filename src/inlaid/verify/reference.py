@@ -11,6 +11,7 @@ from torch import Tensor
 
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.mllama import tower_taps
+from inlaid.verify.reference_inputs import OMNI
 from inlaid.verify.trace import Trace
 
 
@@ -18,6 +19,8 @@ def load_reference(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.dev
     """On `device` if it fits there, and otherwise on the CPU."""
     if checkpoint.config.is_encoder_decoder:
         loader = transformers.AutoModelForSpeechSeq2Seq
+    elif checkpoint.config.model_type == OMNI:
+        loader = transformers.Qwen3OmniMoeThinkerForConditionalGeneration
     elif hasattr(checkpoint.config, "vision_config"):
         loader = transformers.AutoModelForImageTextToText
     else:
@@ -56,12 +59,15 @@ def trace_reference(
     token_ids = torch.cat((prompt_ids, prompt_ids.new_tensor([output_ids[:-1]])), 1)
     # It would take a generated placeholder for media, so only its embedding layer sees the generated ids.
     masked = token_ids * (torch.arange(token_ids.shape[1], device=model.device) < length)
-    if any(name.endswith("grid_thw") for name in extras):
+    if model.config.model_type == OMNI:
+        extras["attention_mask"] = torch.ones_like(masked)  # without one, it gives media the positions of text
+    elif any(name.endswith("grid_thw") for name in extras):
         extras["mm_token_type_ids"] = (masked == model.config.image_token_id) + 2 * (
             masked == model.config.video_token_id
         )
-    if hasattr(model.model, "rope_deltas"):
-        model.model.rope_deltas = None  # left over from the last prompt
+    for part in (model, model.model):
+        if "rope_deltas" in vars(part):
+            part.rope_deltas = None  # left over from the last prompt
     seen: dict[str, Any] = {}
 
     def embed(layer: Any, arguments: tuple[Tensor], _: Tensor) -> Tensor | None:

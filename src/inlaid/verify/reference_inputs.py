@@ -19,6 +19,7 @@ from inlaid.models.mel import SAMPLE_RATE
 from inlaid.models.smolvlm_readers import in_words
 
 QWEN_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
+OMNI = "qwen3_omni_moe_thinker"
 
 
 class Clip(NamedTuple):
@@ -54,7 +55,24 @@ def reference_inputs(
     if images or clips:
         expand = _expand_qwen if checkpoint.config.model_type.startswith("qwen") else _expand_smolvlm
         text, tensors = expand(checkpoint, text, list(images), list(clips), dict(options or {}))
+    if sounds:
+        text, heard = _expand_sounds(checkpoint, text, sounds)
+        tensors |= heard
     return {"input_ids": torch.tensor([checkpoint.tokenizer.encode(text)]), **tensors}
+
+
+def _expand_sounds(checkpoint: Checkpoint, text: str, sounds: Sequence[np.ndarray]) -> tuple[str, dict[str, Any]]:
+    from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import _get_feat_extract_output_lengths
+
+    extractor = transformers.WhisperFeatureExtractor(feature_size=checkpoint.config.audio_config.num_mel_bins)
+    options = {"sampling_rate": SAMPLE_RATE, "padding": True, "truncation": False, "return_tensors": "pt"}
+    mels = [extractor(each, **options)["input_features"][0].T for each in sounds]  # together, padding would alter them
+    lengths = torch.tensor([len(mel) for mel in mels])
+    counts = _get_feat_extract_output_lengths(lengths).tolist()
+    return re.sub(r"<\|audio_pad\|>", lambda match: match[0] * counts.pop(0), text), {
+        "input_features": torch.nn.utils.rnn.pad_sequence(mels, batch_first=True).mT,
+        "feature_attention_mask": (torch.arange(int(lengths.max())) < lengths[:, None]).long(),
+    }
 
 
 def _expand_smolvlm(
@@ -109,7 +127,7 @@ def _expand_qwen(
         pixels.append(stills.permute(0, 2, 3, 1, 4).flatten(0, 1).flatten(1))
         grids.append([len(stills), height, width])
         one_slice = "<|video_pad|>" * (height * width // processor.merge_size**2)
-        if checkpoint.config.model_type == "qwen3_vl":
+        if checkpoint.config.model_type.startswith("qwen3_vl"):
             times = [
                 (first + last) / 2 / rate
                 for first, last in zip(indices[::step], indices[step - 1 :: step], strict=True)
@@ -122,6 +140,8 @@ def _expand_qwen(
     if clips:
         text = re.sub(re.escape(QWEN_VIDEO), lambda _: expansions.pop(0), text)
         tensors |= {"pixel_values_videos": torch.cat(pixels), "video_grid_thw": torch.tensor(grids)}
-        if checkpoint.config.model_type == "qwen2_5_vl":
-            tensors["second_per_grid_ts"] = torch.tensor([step / clip.frame_rate for clip in clips])
+        if name := {"qwen2_5_vl": "second_per_grid_ts", OMNI: "video_second_per_grid"}.get(
+            checkpoint.config.model_type
+        ):
+            tensors[name] = torch.tensor([step / clip.frame_rate for clip in clips])
     return text, tensors

@@ -162,12 +162,13 @@ class Qwen25Tower(QwenTower):
 
 class Qwen3Tower(QwenTower):
     embed_bias = True
+    merger_names, taps_name = ("norm", "linear_fc1", "linear_fc2"), "deepstack_merger_list"
 
     def __init__(self, config: Any, weights: Weights) -> None:
         super().__init__(config, weights)
-        names, side = ("norm", "linear_fc1", "linear_fc2"), int(config.num_position_embeddings**0.5)
+        names, side = self.merger_names, int(config.num_position_embeddings**0.5)
         self.merger = self._merger(weights / "merger", names, self.width, config.out_hidden_size)
-        tap_weights, cell_width = weights / "deepstack_merger_list", self.width * self.merge**2
+        tap_weights, cell_width = weights / self.taps_name, self.width * self.merge**2
         self.taps = {
             block: self._merger(tap_weights / index, names, cell_width, config.out_hidden_size)
             for index, block in enumerate(config.deepstack_visual_indexes)

@@ -1,0 +1,196 @@
+"""A mixture of SwiGLU experts. No launch depends on the routing, so a CUDA graph can hold them all."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from inlaid.kernels.backend import cdiv, jit, next_power_of_2, tl, uses_triton
+from inlaid.kernels.routing import Routing
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    num_warps: int
+    num_stages: int
+
+
+# By the most rows that an expert has on average. Each stays within an sm_89 card's shared memory.
+TILINGS = {
+    12: Tiling(16, 64, 256, 4, 4),
+    96: Tiling(64, 128, 128, 4, 4),
+    2**31: Tiling(128, 128, 128, 8, 3),
+}
+LONE_UP, LONE_DOWN = Tiling(1, 4, 2048, 4, 1), Tiling(1, 4, 512, 4, 1)
+
+
+def run_experts(x: Tensor, gate_up: Tensor, down: Tensor, routing: Routing) -> Tensor:
+    """[rows, width] to the weighted sum of its experts' outputs.
+
+    `gate_up` is [experts, 2 * inner, width], the gate's rows first; `down` is [experts, width, inner].
+    """
+    (num_rows, num_chosen), (num_experts, width, inner_width) = routing.experts.shape, down.shape
+    if not uses_triton(x.device):
+        return _expert_by_expert(x, gate_up, down, routing)
+    num_pairs = num_rows * num_chosen
+    inner = x.new_empty(num_pairs, inner_width)
+
+    if routing.counts is None:
+        out = torch.empty_like(x)
+        lone_up_kernel[(num_pairs, cdiv(inner_width, LONE_UP.columns))](
+            x, gate_up, inner, routing.experts, num_chosen, width, inner_width,
+            LONE_UP.columns, _depth(LONE_UP, x, width), num_warps=LONE_UP.num_warps,
+        )  # fmt: skip
+        lone_down_kernel[(num_rows, cdiv(width, LONE_DOWN.columns))](
+            inner, down, out, routing.experts, routing.weights, num_chosen, width, inner_width,
+            next_power_of_2(num_chosen), LONE_DOWN.columns, _depth(LONE_DOWN, x, inner_width),
+            num_warps=LONE_DOWN.num_warps,
+        )  # fmt: skip
+        return out
+
+    tiling = next(each for most, each in TILINGS.items() if num_pairs <= most * num_experts)
+    most_tiles = min(num_pairs, num_pairs // tiling.rows + num_experts)
+    outputs = x.new_empty(num_rows, num_chosen, width)
+    for source, matrices, target, weights in ((x, gate_up, inner, None), (inner, down, outputs, routing.weights)):
+        _, num_columns, depth = matrices.shape
+        grouped_product_kernel[(most_tiles * cdiv(num_columns, tiling.columns),)](
+            source, matrices, target, weights, routing.counts, routing.pairs, num_rows,
+            num_experts, num_chosen, num_columns, depth,
+            next_power_of_2(num_experts), tiling.rows, tiling.columns, _depth(tiling, x, depth),
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+        )  # fmt: skip
+    return outputs.sum(1)
+
+
+def _depth(tiling: Tiling, x: Tensor, whole: int) -> int:
+    return max(16, min(tiling.depth_bytes // x.element_size(), next_power_of_2(whole)))
+
+
+def _expert_by_expert(x: Tensor, gate_up: Tensor, down: Tensor, routing: Routing) -> Tensor:
+    """Each expert that was chosen runs once, on all its rows."""
+    experts, order = routing.experts.flatten().sort()
+    used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+    outputs = []
+    for expert, rows in zip(used, x[order // routing.experts.shape[1]].split(counts), strict=True):
+        gate, up = F.linear(rows, gate_up[expert]).chunk(2, 1)
+        outputs.append(F.linear(F.silu(gate) * up, down[expert]))
+    by_row = torch.cat(outputs)[order.argsort()].view(*routing.experts.shape, -1)
+    return (by_row * routing.weights[:, :, None]).sum(1).to(x.dtype)
+
+
+@jit("num_rows")
+def grouped_product_kernel(
+    source: tl.tensor,
+    matrices: tl.tensor,
+    target: tl.tensor,
+    weights: tl.tensor,  # None for the first product, which reads rows and ends with the activation
+    counts: tl.tensor,
+    all_pairs: tl.tensor,
+    num_rows: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    num_tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), BLOCK_ROWS)
+    is_earlier = tl.cumsum(num_tiles, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    if expert >= EXPERTS:  # the grid is sized for the worst routing
+        return
+    ranks = (tile - tl.sum(tl.where(is_earlier, num_tiles, 0), 0)) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    live = ranks < tl.load(counts + expert)
+    pairs = tl.load(all_pairs + expert * num_rows + ranks, live, 0).to(tl.int64)
+
+    columns = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    rows, own = pairs, columns % COLUMNS
+    if weights is None:  # a gate and its value lie side by side, and so in one thread
+        rows, own = pairs // CHOSEN, own // 2 + own % 2 * (COLUMNS // 2)
+    depths = tl.arange(0, BLOCK_DEPTH)
+    left = source + rows[:, None] * DEPTH + depths[None, :]
+    right = matrices + expert.to(tl.int64) * (COLUMNS * DEPTH) + own[None, :] * DEPTH + depths[:, None]
+    total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for done in range(0, DEPTH, BLOCK_DEPTH):
+        if DEPTH % BLOCK_DEPTH == 0:
+            a, b = tl.load(left + done), tl.load(right + done)
+        else:
+            a = tl.load(left + done, depths[None, :] < DEPTH - done, 0.0)
+            b = tl.load(right + done, depths[:, None] < DEPTH - done, 0.0)
+        total = tl.dot(a, b, total, input_precision="ieee")
+
+    if weights is None:
+        gate, up = tl.split(tl.reshape(total, (BLOCK_ROWS, BLOCK_COLUMNS // 2, 2)))
+        halves = (block * (BLOCK_COLUMNS // 2) + tl.arange(0, BLOCK_COLUMNS // 2))[None, :]
+        cells = target + pairs[:, None] * (COLUMNS // 2) + halves
+        tl.store(cells, gate * tl.sigmoid(gate) * up, live[:, None] & (halves < COLUMNS // 2))
+    else:
+        total *= tl.load(weights + pairs)[:, None]
+        tl.store(
+            target + pairs[:, None] * COLUMNS + columns[None, :], total, live[:, None] & (columns < COLUMNS)[None, :]
+        )
+
+
+@jit()
+def lone_up_kernel(
+    x: tl.tensor,
+    gate_up: tl.tensor,
+    inner: tl.tensor,
+    experts: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
+    """Small programs, so that one row's few experts keep every multiprocessor reading."""
+    pair, columns = tl.program_id(0), tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    gates = gate_up + tl.load(experts + pair).to(tl.int64) * (2 * INNER * WIDTH) + (columns % INNER)[:, None] * WIDTH
+    gate_terms = tl.zeros((BLOCK_COLUMNS, BLOCK_DEPTH), tl.float32)
+    up_terms = tl.zeros((BLOCK_COLUMNS, BLOCK_DEPTH), tl.float32)
+    for done in tl.static_range(0, WIDTH, BLOCK_DEPTH):
+        depths = done + tl.arange(0, BLOCK_DEPTH)[None, :]
+        inside = depths < WIDTH
+        row = tl.load(x + pair // CHOSEN * WIDTH + depths, inside, 0.0).to(tl.float32)
+        gate_terms += row * tl.load(gates + depths, inside, 0.0).to(tl.float32)
+        up_terms += row * tl.load(gates + INNER * WIDTH + depths, inside, 0.0).to(tl.float32)
+    gate = tl.sum(gate_terms, 1)
+    tl.store(inner + pair * INNER + columns, gate * tl.sigmoid(gate) * tl.sum(up_terms, 1), columns < INNER)
+
+
+@jit()
+def lone_down_kernel(
+    inner: tl.tensor,
+    down: tl.tensor,
+    out: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    BLOCK_CHOSEN: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    choices = tl.arange(0, BLOCK_CHOSEN)[None, :, None]
+    pairs = row * CHOSEN + choices % CHOSEN
+    matrix = down + tl.load(experts + pairs).to(tl.int64) * (WIDTH * INNER) + (columns % WIDTH)[:, None, None] * INNER
+    terms = tl.zeros((BLOCK_COLUMNS, BLOCK_CHOSEN, BLOCK_DEPTH), tl.float32)
+    for done in tl.static_range(0, INNER, BLOCK_DEPTH):
+        depths = done + tl.arange(0, BLOCK_DEPTH)[None, None, :]
+        inside = depths < INNER
+        values = tl.load(inner + pairs * INNER + depths, inside, 0.0).to(tl.float32)
+        terms += values * tl.load(matrix + depths, inside, 0.0).to(tl.float32)
+    terms *= tl.load(weights + pairs, choices < CHOSEN, 0.0)
+    tl.store(out + row * WIDTH + columns, tl.sum(tl.sum(terms, 1), 1), columns < WIDTH)

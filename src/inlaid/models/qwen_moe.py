@@ -1,0 +1,29 @@
+"""Qwen3 and Qwen3-VL with a mixture of experts."""
+
+from typing import Any
+
+from inlaid.kernels.routing import Rule
+from inlaid.layers.experts import Experts, Router
+from inlaid.layers.weights import Weights
+from inlaid.models.decoder import FeedForward
+from inlaid.models.qwen_vl import Qwen3VL
+from inlaid.models.text import Qwen3
+
+
+class Qwen3Moe(Qwen3):
+    def _feed_forward(self, config: Any, weights: Weights, index: int) -> FeedForward:
+        if (
+            index in (config.mlp_only_layers or ())
+            or not config.num_experts
+            or (index + 1) % config.decoder_sparse_step
+        ):
+            return super()._feed_forward(config, weights, index)
+        if config.hidden_act != "silu":
+            raise ValueError(f"hidden_act is {config.hidden_act!r}, but experts support only 'silu'.")
+        rule = Rule(config.num_experts, config.num_experts_per_tok, normalise=getattr(config, "norm_topk_prob", True))
+        width = config.hidden_size
+        return Experts(weights, width, config.moe_intermediate_size, Router(weights, width, rule))
+
+
+class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
+    pass
