@@ -17,6 +17,7 @@ from inlaid.kernels.activation import silu_and_mul
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.experts import run_experts
+from inlaid.kernels.matmul import lone_product
 from inlaid.kernels.norm import add_norm
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.penalties import SETTINGS, adjust_logits
@@ -41,10 +42,11 @@ def launch_everything(dtype):
         paged_attention(qkv[:, :28], cache, paging.plan(runs, tiles, slots, dtype))
     for head_size in (64, 80):
         segment_attention(zeros(3, 48, head_size), plan_segments(np.array([3]), qkv.device))
-    for num_rows in (1, 8, 50, 500):
+    for num_rows in (1, 8, 50, 200, 500):
         rule = Rule(16, 8, sigmoid=num_rows > 8, num_groups=4, num_kept_groups=2)
         routing = route(torch.zeros(num_rows, 48), rule, zeros(num_rows, dtype=torch.int32), torch.zeros(3, 16))
         run_experts(zeros(num_rows, 2048), zeros(16, 1536, 2048), zeros(16, 2048, 768), routing)
+    lone_product(zeros(1, 4096), zeros(8, 4096), zeros(8))
     scores, rows = torch.zeros(1, 152064), zeros(1, dtype=torch.int64)
     adjust_logits(scores.to(dtype), rows, torch.zeros(1, len(SETTINGS)), scores.int(), scores)
     draw(scores, rows)

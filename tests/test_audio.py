@@ -32,7 +32,7 @@ def assert_is_the_tone(samples, slack=0.001):
     ("container", "codec", "rate", "num_channels"),
     [
         *(("wav", "pcm_s16le", rate, 2) for rate in (8000, 11025, 16000, 44100, 192000)),
-        *(("wav", f"pcm_{kind}", 22050, 1) for kind in ("u8", "s24le", "s32le", "f32le", "f64le", "mulaw")),
+        *(("wav", f"pcm_{kind}", 22050, 1) for kind in ("u8", "s24le", "s32le", "s64le", "f32le", "f64le", "mulaw")),
         ("wav", "pcm_s16le", 48000, 8),
         ("aiff", "pcm_s16be", 32000, 2),
         ("flac", "flac", 96000, 6),
@@ -73,8 +73,15 @@ def test_a_videos_sound_track():
 def test_a_wavs_stated_length_is_not_trusted():
     file = write_sound(tone(2))
     at = file.index(b"data") + 4
-    for stated in (0, 2**32 - 1):  # as written to a pipe
+    for stated in (0, 2**32 - 1, 1000):  # as written to a pipe, or by a recorder that crashed
         assert_is_the_tone(read(file[:at] + stated.to_bytes(4, "little") + file[at + 4 :]))
+
+
+def test_tags_and_padding_are_not_sound():
+    wav, mp3 = write_sound(tone(2)), write_sound(tone(2, 44100), 44100, "mp3", "libmp3lame")
+    assert len(read(wav + b"LIST" + (400).to_bytes(4, "little") + bytes(400))) == 32000
+    assert_is_the_tone(read(mp3 + bytes(3000)), 0.06)
+    assert len(read(mp3 + mp3)) / 16000 == pytest.approx(4, abs=0.15)
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 48000])

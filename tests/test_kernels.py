@@ -19,6 +19,7 @@ from inlaid.kernels.activation import silu_and_mul
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.experts import run_experts
+from inlaid.kernels.matmul import float32_product, lone_product
 from inlaid.kernels.norm import add_norm
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adjust_logits
@@ -254,7 +255,7 @@ def mix_of_experts(x, gate_up, down, routing):
     return out
 
 
-@pytest.mark.parametrize("num_rows", [1, 4, 5, 60, 300])
+@pytest.mark.parametrize("num_rows", [1, 4, 5, 40, 70, 300])
 def test_experts(dtype, num_rows):
     logits = random(num_rows, 6) + torch.tensor([3, 0, 0, -99, 0, 0], device=DEVICE)  # one is crowded, and one unused
     routing, x = route(logits, Rule(6, 3)), random(num_rows, 150, dtype=dtype)
@@ -274,3 +275,10 @@ def test_experts_at_full_size(count, width, inner):
         actual, expected = run_experts(x, gate_up, down, routing), mix_of_experts(x, gate_up, down, routing)
         print(f"{count} experts, {num_rows} rows: relative error {(actual - expected).norm() / expected.norm():.4f}")
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("count", "width"), [(7, 150), (4, 4200)])
+def test_lone_product(dtype, count, width):
+    x, weight, bias = random(1, width, dtype=dtype), random(count, width, dtype=dtype), random(count, dtype=dtype)
+    assert_close(lone_product(x, weight, bias), x.double() @ weight.double().T + bias)
+    assert_close(float32_product(x, weight), x.double() @ weight.double().T)

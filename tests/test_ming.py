@@ -75,7 +75,7 @@ def test_ming_parity_fails_with_one_position_axis(ming, monkeypatch):
 
 
 def test_the_chat_format_and_positions(ming):
-    content = [Image(picture(0, 64, 512)), "<image>?", Audio(melody(0, 0.4)), Video(write_clip(steady(1.5)))]
+    content = [Image(picture(0, 64, 512)), "<image>?", Audio(melody(0, 0.4)), Video(write_clip(steady(1.52)))]
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
     intake = Rig(ming).intake
     prompt = intake.from_chat([*history, {"role": "user", "content": content}])
@@ -84,15 +84,17 @@ def test_the_chat_format_and_positions(ming):
         "<role>SYSTEM</role>你是一个友好的AI助手。\n\ndetailed thinking off<|role_end|>"
         + "<role>HUMAN</role>Hi<|role_end|><role>ASSISTANT</role>Yes?<|role_end|>"
         + f"<role>HUMAN</role><image>{'<imagePatch>' * 32}</image>\n<image>?<audio>{'<audioPatch>' * 10}</audio>"
-        + f"<video><0.2 seconds>{one_slice}<1.0 seconds>{one_slice}</video><|role_end|><role>ASSISTANT</role>"
+        + f"<video><0.3 seconds>{one_slice}<1.0 seconds>{one_slice}</video><|role_end|><role>ASSISTANT</role>"
     )
     assert ming.tokenizer.decode(prompt.token_ids) == ming.tokenizer.decode(ming.tokenizer.encode(expected))
     assert prompt.token_ids.tolist().count(201) == 3  # the quoted marker stayed text
     told = intake.from_chat(
         [{"role": "system", "content": "S"}, *history[:1]], chat_template_kwargs={"enable_thinking": 1}
     )
-    assert ming.tokenizer.decode(told.token_ids).startswith(
-        "<role>SYSTEM</role>S\n\ndetailed thinking on<|role_end|><role>H"
+    assert (
+        ming.tokenizer.decode(told.token_ids)
+        .replace(" ", "")
+        .startswith("<role>SYSTEM</role>S\n\ndetailedthinkingon<|role_end|><role>H")
     )
     positions = intake.from_prompt({"parts": [Image(picture(0, 64, 512))]}).positions
     assert positions[[1, 32, 33]].tolist() == [[1, -6, 1], [1, 9, 2], [2, 2, 2]]

@@ -63,6 +63,7 @@ def test_two_images_get_the_python_apis_two_answers(families, tmp_path, name, ex
         bad = {
             "beam_width": request(text, IMAGES[0], beam_width=2),
             "1 image placeholders": request(text),
+            "Image 1": request(text, image_bytes_input=np.zeros((1, 1, 0, 9, 3), np.uint8)),
             "UTF-8": request(b"\xff"),
             "allowed-local-media-path": request(text, image_url_input=str(family.folder / "config.json")),
             "too long": request("Hi", max_tokens=10**6),
@@ -116,6 +117,10 @@ def test_audio_in_each_form(whisper, tmp_path):
     ]
     with Triton(tmp_path, whisper.folder) as triton:
         assert triton.call("grpc", "ensemble", *(each | {"language": "de"} for each in forms)) == [heard.text] * 3
+        [worker] = triton.workers()
+        worker.kill()
+        wait_until(lambda: not worker.is_running())
+        assert triton.call("grpc", "tensorrt_llm_bls", forms[0] | {"language": "de"}) == [heard.text]
 
 
 @needs_triton

@@ -152,12 +152,12 @@ def test_a_window_that_fills_the_decoder_is_split(whisper):
 
 
 def test_a_phrase_that_the_model_leaves_for_later_is_asked_for(whisper):
-    answers = {2: [70, 290, 295, 71, 310, 310, 256], 1.2: [72, 300, 256]}
+    answers = {2: [70, 290, 295, 71, 310, 310, 256], 1.2: [72, 319, 256]}
     segments = scripted(whisper, lambda seconds, _: (answers[seconds], "stop"), 2, timestamps=True)
     assert [(each.start, each.end, each.token_ids) for each in segments] == [
         (0, 0.4, [70]),
         (0.5, 0.8, [71]),
-        (0.8, 1.4, [72]),
+        (0.8, 1.78, [72]),
     ]
 
 
@@ -201,6 +201,14 @@ def test_real_speech_past_30_seconds(real, timestamps):
     print(*heard.segments, sep="\n")
     assert heard.text.lower().count("fellow americans") == 3 and heard.text.lower().endswith("your country.")
     assert heard.segments[-1].end == pytest.approx(heard.duration, abs=1)
+
+
+@pytest.mark.hub
+def test_real_speech_after_a_pause_or_a_quiet_opening(real):
+    jfk = read(shared("media/jfk.flac"))
+    [heard] = real.transcribe(np.concatenate((jfk[:40000], np.zeros(160000), jfk[40000:])), timestamps=True)
+    assert "fellow Americans" in heard.text and "for your country" in heard.text
+    assert real.transcribe(np.concatenate((np.zeros(31 * 16000), jfk)))[0].language == "en"
 
 
 @pytest.mark.hub

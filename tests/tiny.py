@@ -65,7 +65,7 @@ DECODER = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
-EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN_ROPE = {"factor": 4.0, "original_max_position_embeddings": 256}
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from inlaid.cancellation import check_wanted
@@ -26,6 +26,7 @@ Submit = Callable[[Mapping[str, Any], SamplingParams], Future[RequestOutput]]  #
 NUM_WINDOWS_AHEAD = 16
 LEAST_SPLIT_SAMPLES = 8 * SAMPLE_RATE
 LEAST_REST_SAMPLES = SAMPLE_RATE // 2
+AUDIBLE_SHARE = 0.05  # of the speech's power
 CANCEL_CHECK_SECONDS = 0.05
 
 
@@ -50,10 +51,10 @@ class Transcriber:
         with ExitStack() as stack:
             stack.callback(job.cancel)
             windows = self._windows(audio, stack)
-            first = next(windows)
-            job.language = job.language or job.detect_language(first)
-            windows = chain([first], windows)
-            asked = deque((window, job.ask(window)) for window in islice(windows, NUM_WINDOWS_AHEAD))
+            ahead = list(islice(windows, NUM_WINDOWS_AHEAD))
+            job.language = job.language or job.detect_language(max(ahead, key=Window.energy))
+            asked = deque((window, job.ask(window)) for window in ahead)
+            del ahead
             while asked:
                 window, future = asked.popleft()
                 segments = list(job.segments(window, future))
@@ -121,10 +122,10 @@ class _Job:
             reason = "length" if answer.finish_reason == "length" and index == len(phrases) else "stop"
             yield Segment(round(start, 3), round(done, 3), self._tokens.text(token_ids), token_ids, reason)
 
-        # The model was trained to leave a phrase that the window's end may have cut for the next window.
-        at = round((unsaid or 0) * SAMPLE_RATE)
-        if LEAST_REST_SAMPLES <= at <= len(window.samples) - LEAST_REST_SAMPLES:
-            rest = window.split(at)[1]
+        # The model leaves a phrase that a window's end may have cut for the next, and may give up at a long pause.
+        heard, rest = window.split(round((unsaid or done - window.start) * SAMPLE_RATE))
+        is_long_enough = min(len(heard.samples), len(rest.samples)) >= LEAST_REST_SAMPLES
+        if is_long_enough and (unsaid or rest.loudest() > AUDIBLE_SHARE * heard.loudest()):
             yield from self.segments(rest, self.ask(rest))
 
     def cancel(self) -> None:

@@ -31,6 +31,7 @@ TOWER = {
     "deepstack_visual_indexes": [8, 16, 24],
 }
 DECODER = {"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts_per_tok": 8, "rms_norm_eps": 1e-6}
+WRITER = {"transformers_version": "4.57.1"}
 IMAGE_SETTINGS = {"min_pixels": 4096, "max_pixels": 12845056, "patch_size": 16}
 
 QWEN_TOKENS = QWEN_SPECIAL_TOKENS | {"<|audio_start|>": 151669, "<|audio_end|>": 151670, "<|audio_pad|>": 151675}
@@ -75,6 +76,7 @@ MING_TOKENS = {
 MING_LAYERS = 8  # of 32, which would take 206 GB
 MING: dict[str, Any] = {
     "architectures": ["BailingMM2NativeForConditionalGeneration"],
+    "model_type": "bailingmm_moe_v2_lite",
     "torch_dtype": "bfloat16",
     "llm_config": {
         **DECODER,
@@ -120,7 +122,7 @@ class QwenOmni(_Omni):
     num_items = 3  # the sound is two windows
 
     def write(self, folder: Path) -> None:
-        config = QWEN3_OMNI_THINKER | {"architectures": ["Qwen3OmniMoeThinkerForConditionalGeneration"]}
+        config = QWEN3_OMNI_THINKER | {"architectures": ["Qwen3OmniMoeThinkerForConditionalGeneration"]} | WRITER
         write_settings(folder, config, IMAGE_SETTINGS, {"eos_token_id": 151645, "pad_token_id": 151643})
         write_tokenizer(folder, 152064, QWEN_TOKENS)
 
@@ -158,7 +160,7 @@ class Ming(_Omni):
     has_peer = False
 
     def write(self, folder: Path) -> None:
-        config = MING | {"llm_config": MING["llm_config"] | {"num_hidden_layers": MING_LAYERS}}
+        config = MING | WRITER | {"llm_config": MING["llm_config"] | {"num_hidden_layers": MING_LAYERS}}
         write_settings(folder, config, IMAGE_SETTINGS, {"eos_token_id": 156895})
         write_tokenizer(folder, 157184, MING_TOKENS)
 

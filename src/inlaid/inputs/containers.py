@@ -1,6 +1,6 @@
 """Opens audio and video files with FFmpeg, which must read nothing but the file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -16,7 +16,7 @@ FORMATS = {
 
 
 @contextmanager
-def open_track(file: BinaryIO, kind: str) -> Iterator[tuple[Any, Any]]:
+def open_track(file: BinaryIO, kind: str, options: Mapping[str, str] = {}) -> Iterator[tuple[Any, Any]]:
     """The container and its first "video" or "audio" track."""
     import av
 
@@ -24,7 +24,7 @@ def open_track(file: BinaryIO, kind: str) -> Iterator[tuple[Any, Any]]:
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     file.seek(0)
     try:
-        with av.open(file, "r", options={"format_whitelist": FORMATS[kind]}, **lenient) as container:
+        with av.open(file, "r", options={"format_whitelist": FORMATS[kind], **options}, **lenient) as container:
             streams = getattr(container.streams, kind)
             streams = [each for each in streams if not each.disposition.attached_pic & each.disposition]
             if not streams or streams[0].codec_context is None:
@@ -33,6 +33,8 @@ def open_track(file: BinaryIO, kind: str) -> Iterator[tuple[Any, Any]]:
             yield container, streams[0]
     except (av.FFmpegError, OSError) as error:
         reason, noun = error.strerror or str(error), "a video" if kind == "video" else kind
+        if isinstance(error, av.error.PatchWelcomeError):
+            reason = "FFmpeg lacks one of its features, such as joined streams of different rates"
         raise InvalidRequest(f"it is corrupt, truncated or not {noun} in a supported format: {reason}") from error
 
 

@@ -111,7 +111,8 @@ class RequestFactory:
 
     def _length_limit(self, prompt: Prompt) -> tuple[int, str]:
         capacity = self._capacity
-        num_pages = capacity.num_pages - sum(capacity.count_cross_pages(view.media.num_rows) for view in prompt.views)
+        sizes = {view.media.key: view.media.num_rows for view in prompt.views}
+        num_pages = capacity.num_pages - sum(map(capacity.count_cross_pages, sizes.values()))
         if (room := num_pages * capacity.page_size) < capacity.max_model_len:
             return max(room, 0), "the room beside its media in the KV cache (kv_cache_tokens)"
         return capacity.max_model_len, "max_model_len"

@@ -1,8 +1,11 @@
 """Reads sound as one channel at the model's rate: the mean of its channels, resampled along time."""
 
+import os
+import re
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,6 +21,8 @@ from inlaid.parts import Audio
 Block = tuple[np.ndarray, float]  # float32 samples of one channel, and their rate
 RATES = 1000, 1_000_000
 MAX_CHANNELS = 64
+MAX_WAV_HEADER = 2**20
+FRAME_SYNC = 0x7FF
 ALL_CHANNELS = slice(None)
 BLOCK_SAMPLES = 2**16
 
@@ -56,10 +61,12 @@ def open_sound(audio: Audio, access: Access, files: ExitStack, channels: slice =
 
 
 def file_blocks(file: BinaryIO, channels: slice = ALL_CHANNELS) -> Iterator[Block]:
-    with open_track(file, "audio") as (container, stream):
-        for frame in decoded(stream, packets_of(container, stream)):
+    with open_track(file, "audio", {"ignore_length": "1"} if _is_unfinished_wav(file) else {}) as (container, stream):
+        decode = _between_tags if container.format.name in ("mp3", "aac") else decoded
+        for frame in decode(stream, packets_of(container, stream)):
             num_channels = frame.layout.nb_channels
-            if frame.format.is_planar and num_channels >= 8:  # PyAV miscounts so many planes, and may crash
+            # PyAV miscounts so many planes, and may crash. It has no array for 64-bit integers.
+            if (frame.format.is_planar and num_channels >= 8) or frame.format.name.startswith("s64"):
                 frame = _packed(frame)
             samples = frame.to_ndarray()
             by_channel = samples if frame.format.is_planar else samples.reshape(-1, num_channels).T
@@ -90,6 +97,39 @@ def _resample(blocks: Iterable[np.ndarray], rate: float) -> Iterator[np.ndarray]
     stream = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
     yield from map(stream.resample_chunk, blocks)
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _is_unfinished_wav(file: BinaryIO) -> bool:
+    """Whether samples go on past the stated length, as they do when a recorder is stopped short."""
+    size, at, has_data = file.seek(0, os.SEEK_END), 12, False
+    file.seek(0)
+    if not re.fullmatch(b"RIFF....WAVE", file.read(at), re.DOTALL):
+        return False
+    while at + 8 <= size and not has_data:
+        file.seek(at)
+        name, length = struct.unpack("<4sI", file.read(8))
+        at, has_data = at + 8 + length + length % 2, name == b"data"
+        if at > MAX_WAV_HEADER and not has_data:
+            return False
+    file.seek(min(at, size))
+    following = file.read(8)
+    if len(following) < 8 or following.startswith((b"ID3", b"TAG")):
+        return False
+    return not (re.match(b"[ -~]{4}", following) and at + 8 + int.from_bytes(following[4:], "little") <= size)
+
+
+def _between_tags(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
+    """These formats are bare frames, among which people leave tags and padding. The last frame may be partial."""
+    import av
+
+    packet: Any
+    for packet, following in pairwise(chain(packets, [None])):
+        try:
+            yield from stream.decode(packet)
+        except av.InvalidDataError:
+            if following is not None and int.from_bytes(bytes(packet)[:2]) >> 5 == FRAME_SYNC:
+                raise
+    yield from stream.decode(None)
 
 
 def _packed(frame: Any) -> Any:

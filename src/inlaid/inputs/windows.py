@@ -23,6 +23,13 @@ class Window(NamedTuple):
     def end(self) -> float:
         return (self.first + len(self.samples)) / SAMPLE_RATE
 
+    def energy(self) -> float:
+        return float(np.square(self.samples).sum())
+
+    def loudest(self) -> float:
+        """The energy of its loudest quarter of a second."""
+        return np.add.reduceat(np.square(self.samples), np.arange(0, len(self.samples), PAUSE_SAMPLES)).max()
+
     def split(self, at: int) -> tuple["Window", "Window"]:
         return Window(self.first, self.samples[:at]), Window(self.first + at, self.samples[at:])
 

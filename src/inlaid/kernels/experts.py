@@ -23,10 +23,11 @@ class Tiling(NamedTuple):
 # By the most rows that an expert has on average. Each stays within an sm_89 card's shared memory.
 TILINGS = {
     12: Tiling(16, 64, 256, 4, 4),
-    96: Tiling(64, 128, 128, 4, 4),
-    2**31: Tiling(128, 128, 128, 8, 3),
+    28: Tiling(32, 128, 128, 4, 4),
+    128: Tiling(64, 128, 128, 4, 4),
+    2**31: Tiling(128, 256, 64, 8, 4),
 }
-LONE_UP, LONE_DOWN = Tiling(1, 4, 2048, 4, 1), Tiling(1, 4, 512, 4, 1)
+LONE_UP, LONE_DOWN = Tiling(1, 2, 2048, 2, 1), Tiling(1, 4, 512, 4, 1)
 
 
 def run_experts(x: Tensor, gate_up: Tensor, down: Tensor, routing: Routing) -> Tensor:
@@ -123,9 +124,9 @@ def grouped_product_kernel(
     total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
     for done in range(0, DEPTH, BLOCK_DEPTH):
         if DEPTH % BLOCK_DEPTH == 0:
-            a, b = tl.load(left + done), tl.load(right + done)
+            a, b = tl.load(left + done, live[:, None], 0.0), tl.load(right + done)
         else:
-            a = tl.load(left + done, depths[None, :] < DEPTH - done, 0.0)
+            a = tl.load(left + done, live[:, None] & (depths[None, :] < DEPTH - done), 0.0)
             b = tl.load(right + done, depths[:, None] < DEPTH - done, 0.0)
         total = tl.dot(a, b, total, input_precision="ieee")
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from inlaid.kernels.experts import TILINGS, run_experts
+from inlaid.kernels.matmul import float32_product
 from inlaid.kernels.routing import MAX_UNGROUPED_ROWS, Routing, Rule, route
 from inlaid.layers.batch import Batch
 from inlaid.layers.weights import Weights
@@ -32,10 +32,7 @@ class Router:
 
     def __call__(self, x: Tensor, modalities: Tensor) -> Routing:
         # In float32, since 16 bits would make ties, and break them differently in each batch.
-        if x.is_cuda and x.dtype != torch.float32:
-            logits = torch.mm(x, self.matrix.T, out_dtype=torch.float32)
-        else:
-            logits = F.linear(x.float(), self.matrix.float())
+        logits = float32_product(x, self.matrix)
         routers = None if self.by_modality is None else self.by_modality.index_select(0, modalities)
         return route(logits, self.rule, routers, self.biases)
 

@@ -24,21 +24,17 @@ class TritonPythonModel:
     def initialize(self, arguments: Mapping[str, str]) -> None:
         _check_numpy()
         self._is_decoupled = pb_utils.using_decoupled_model_transaction_policy(json.loads(arguments["model_config"]))
-        self._worker = Hold((Path(arguments["model_repository"]) / SETTINGS_FILE).read_text())
+        self._settings = (Path(arguments["model_repository"]) / SETTINGS_FILE).read_text()
+        self._worker, self._restarting = Hold(self._settings), threading.Lock()
         self._threads, self._unloading = ThreadPoolExecutor(MAX_OPEN_REQUESTS), threading.Event()
 
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once, so that requests share the engine's batches."""
         for request in requests:
-            arrays = ((tensor.name(), tensor.as_numpy()) for tensor in request.inputs())
+            arrays = ((tensor.name(), tensor.as_numpy()[0]) for tensor in request.inputs())
             # Copies, since Triton takes its memory back.
-            inputs = {
-                name: each[0].tolist() if each.dtype == object else each[0].copy() for name, each in arrays if each.size
-            }
+            inputs = {name: each.tolist() if each.dtype == object else each.copy() for name, each in arrays}
             self._threads.submit(self._serve, inputs, request.get_response_sender())
-
-    def is_ready(self) -> bool:
-        return self._worker.is_alive
 
     def finalize(self) -> None:
         self._unloading.set()
@@ -48,7 +44,7 @@ class TritonPythonModel:
     def _serve(self, inputs: dict[str, Any], sender: Any) -> None:
         try:
             last = self._relay(inputs, sender)
-        except (EOFError, OSError) as error:
+        except (EOFError, OSError, RuntimeError, ValueError) as error:
             last = _failure(f"The engine can't be reached: {error!r}", "UNAVAILABLE")
         sender.send(last, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
@@ -56,6 +52,10 @@ class TritonPythonModel:
         """Sends all but the last response, and returns that. Closing the link frees the request."""
         if not self._is_decoupled:
             inputs.pop("stream", None)
+        with self._restarting:  # Triton would go on saying that the model is ready
+            if not self._worker.is_alive:
+                self._worker.release()
+                self._worker = Hold(self._settings)
         with self._worker.connect() as link:
             wire.send(link, inputs)
             inputs.clear()

@@ -43,6 +43,8 @@ class Hold:
 
     @property
     def is_alive(self) -> bool:
+        if self._link.fileno() < 0:
+            return False
         poller = select.poll()
         poller.register(self._link, select.POLLIN)
         return not poller.poll(0)

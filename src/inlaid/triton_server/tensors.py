@@ -46,10 +46,11 @@ OUTPUTS = ("text_output", "finish_reason")  # strings, one for each beam
 
 
 class Tensors:
-    """One request's inputs that aren't empty, each without its batch axis. Strings are lists of bytes."""
+    """One request's inputs, each without its batch axis. Strings are lists of bytes."""
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
-        self._arrays = arrays
+        # A list of no items is as good as none, but a recording of no samples is a mistake.
+        self._arrays = {name: each for name, each in arrays.items() if len(each) or name == "audio_samples_input"}
 
     def scalar(self, name: str) -> Any:
         if name not in self._arrays:
