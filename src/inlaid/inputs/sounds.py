@@ -5,7 +5,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby, islice, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -61,16 +61,24 @@ def open_sound(audio: Audio, access: Access, files: ExitStack, channels: slice =
 
 
 def file_blocks(file: BinaryIO, channels: slice = ALL_CHANNELS) -> Iterator[Block]:
-    with open_track(file, "audio", {"ignore_length": "1"} if _is_unfinished_wav(file) else {}) as (container, stream):
+    """Large ones: each call into a library hands the interpreter lock around, and the engine has to wait its turn."""
+    with open_track(file, "audio", _wav_options(file)) as (container, stream):
         decode = _between_tags if container.format.name in ("mp3", "aac") else decoded
-        for frame in decode(stream, packets_of(container, stream)):
-            num_channels = frame.layout.nb_channels
-            # PyAV miscounts so many planes, and may crash. It has no array for 64-bit integers.
-            if (frame.format.is_planar and num_channels >= 8) or frame.format.name.startswith("s64"):
-                frame = _packed(frame)
-            samples = frame.to_ndarray()
-            by_channel = samples if frame.format.is_planar else samples.reshape(-1, num_channels).T
-            yield _mix(by_channel[channels]), check_number("its sample rate", frame.sample_rate, *RATES)
+        frames = decode(stream, packets_of(container, stream))
+        for (rate, *_), run in groupby(frames, lambda each: (each.sample_rate, each.format.name, each.layout.name)):
+            check_number("its sample rate", rate, *RATES)
+            for first in run:
+                some = [first, *islice(run, BLOCK_SAMPLES // max(first.samples, 1))]  # noqa: B031
+                yield _mix(np.concatenate([_by_channel(frame)[channels] for frame in some], 1)), rate
+
+
+def _by_channel(frame: Any) -> np.ndarray:
+    num_channels = frame.layout.nb_channels
+    # PyAV miscounts so many planes, and may crash. It has no array for 64-bit integers.
+    if (frame.format.is_planar and num_channels >= 8) or frame.format.name.startswith("s64"):
+        frame = _packed(frame)
+    samples = frame.to_ndarray()
+    return samples if frame.format.is_planar else samples.reshape(-1, num_channels).T
 
 
 def resampled(blocks: Iterable[Block], max_samples: float) -> Iterator[np.ndarray]:
@@ -99,12 +107,17 @@ def _resample(blocks: Iterable[np.ndarray], rate: float) -> Iterator[np.ndarray]
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def _is_unfinished_wav(file: BinaryIO) -> bool:
-    """Whether samples go on past the stated length, as they do when a recorder is stopped short."""
-    size, at, has_data = file.seek(0, os.SEEK_END), 12, False
+def _wav_options(file: BinaryIO) -> dict[str, str]:
+    """Few packets, and no long search of the samples for another format."""
     file.seek(0)
-    if not re.fullmatch(b"RIFF....WAVE", file.read(at), re.DOTALL):
-        return False
+    if not re.fullmatch(b"RIFF....WAVE", file.read(12), re.DOTALL):
+        return {}
+    return {"max_size": str(BLOCK_SAMPLES), "max_probe_packets": "1", "ignore_length": str(int(_is_unfinished(file)))}
+
+
+def _is_unfinished(file: BinaryIO) -> bool:
+    """Whether a WAV's samples go on past its stated length, as they do when a recorder is stopped short."""
+    size, at, has_data = file.seek(0, os.SEEK_END), 12, False
     while at + 8 <= size and not has_data:
         file.seek(at)
         name, length = struct.unpack("<4sI", file.read(8))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 SAMPLE_RATE, WINDOW, HOP = 16000, 400, 160
-BLOCK_FRAMES = 250  # at once, which stay in the processor's cache
+BLOCK_FRAMES = 1000  # at once, which bounds the memory
 
 
 @cache
