@@ -1,10 +1,13 @@
 import os
+import secrets
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
+
+os.environ.setdefault("INLAID_HANDOFF_SECRET", secrets.token_hex())
 
 import tiny
 

@@ -62,6 +62,7 @@ def assert_idle(engine):
     scheduler, store, capacity = engine.scheduler, engine.runner.store, engine.capacity
     assert not engine.has_work and not scheduler.running and not scheduler.waiting and not scheduler.cross.held
     assert scheduler.pages.num_free == capacity.num_pages
+    assert not (engine.handoffs.arriving or engine.handoffs._sources or engine.handoffs._promised)
     assert sorted(scheduler._free_rows) == list(range(capacity.max_num_seqs))
     assert list(scheduler.media._rows_of.keys() ^ store.places.keys()) == []
     assert sorted(np.concatenate([store._free, *store.places.values()])) == list(range(capacity.num_media_rows))

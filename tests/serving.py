@@ -45,7 +45,7 @@ class Server:
         assert self.url.startswith("http://127.0.0.1:"), self.errors()
         self.port = int(self.url.rpartition(":")[2])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
-        [self.engine] = psutil.Process(self.process.pid).children()
+        self.engine, *self.other_engines = psutil.Process(self.process.pid).children()
 
     def __enter__(self):
         return self

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from inlaid.disaggregated_params import DisaggregatedParams
 from inlaid.errors import EngineError, InvalidRequest
 from inlaid.gc_pause import gc_paused
 from inlaid.outputs import CompletionOutput, Logprob, RequestOutput, Segment, Transcription
@@ -11,7 +12,7 @@ from inlaid.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from inlaid.async_llm import AsyncLLM
-    from inlaid.llm import LLM
+    from inlaid.llm import LLM, MultimodalEncoder
     from inlaid.models.base import Model
     from inlaid.models.encoder import Encoder
     from inlaid.models.registry import get_model_class, register_model
@@ -21,6 +22,7 @@ __all__ = [
     "AsyncLLM",
     "Audio",
     "CompletionOutput",
+    "DisaggregatedParams",
     "Embeds",
     "Encoder",
     "EngineError",
@@ -28,6 +30,7 @@ __all__ = [
     "InvalidRequest",
     "Logprob",
     "Model",
+    "MultimodalEncoder",
     "RequestOutput",
     "SamplingParams",
     "Segment",
@@ -40,6 +43,7 @@ __all__ = [
 # Imported on first use, which takes seconds.
 _NEED_TORCH = {
     "LLM": "inlaid.llm",
+    "MultimodalEncoder": "inlaid.llm",
     "AsyncLLM": "inlaid.async_llm",
     "Model": "inlaid.models.base",
     "Encoder": "inlaid.models.encoder",

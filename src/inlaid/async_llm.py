@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Self
 
 from inlaid.cancellation import check_wanted
+from inlaid.disaggregated_params import DisaggregatedParams
 from inlaid.errors import InvalidRequest, brief
 from inlaid.frontend import Frontend, checked_copy
 from inlaid.inputs.snapshot import snapshot
@@ -70,6 +71,7 @@ class AsyncLLM(Frontend):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Any] | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
         deltas: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Answer one conversation. Each output has the whole answer so far or, with `deltas`, only what is new."""
@@ -80,6 +82,7 @@ class AsyncLLM(Frontend):
             chat_template_kwargs=snapshot(chat_template_kwargs),
             tools=snapshot(tools),
             cache_salt=cache_salt,
+            handoff=snapshot(disaggregated_params),
         )
         return self._open(build, sampling_params, request_id, deltas)
 
@@ -89,10 +92,12 @@ class AsyncLLM(Frontend):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        disaggregated_params: DisaggregatedParams | None = None,
         deltas: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Continue one prompt, with no chat template. It streams as `chat` does."""
-        return self._open(partial(self._intake.from_prompt, snapshot(prompt)), sampling_params, request_id, deltas)
+        build = partial(self._intake.from_prompt, snapshot(prompt), handoff=snapshot(disaggregated_params))
+        return self._open(build, sampling_params, request_id, deltas)
 
     def transcribe(
         self,

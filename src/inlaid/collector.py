@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from inlaid.disagg.messages import Outgoing
 from inlaid.errors import EngineError, InvalidRequest
 from inlaid.outputs import CompletionOutput, Logprob, RequestOutput
 from inlaid.request import Request
@@ -11,13 +12,15 @@ from inlaid.step import Scores, Update
 
 
 class Collector:
-    def __init__(self, requests: Sequence[Request], spell: Callable[[int], str]) -> None:
+    def __init__(
+        self, requests: Sequence[Request], spell: Callable[[int], str], outgoing: Outgoing | None = None
+    ) -> None:
         """`requests` are the `n` answers to one prompt; `spell` gives a token's text."""
         prompt, sampling = requests[0].prompt, requests[0].sampling
         self.inbox: deque[Update] = deque()  # the engine's thread appends to it
         self.request_ids = [request.id for request in requests]
         self.prompt_token_ids: list[int] = prompt.token_ids.tolist()
-        self._name, self._spell = requests[0].name, spell
+        self._name, self._spell, self._outgoing = requests[0].name, spell, outgoing
         self._answers = {
             request.id: CompletionOutput(
                 index=index,
@@ -43,18 +46,22 @@ class Collector:
             outputs.append(replace(answer, token_ids=answer.token_ids.copy(), logprobs=logprobs))
             if deltas:
                 answer.text, answer.token_ids, answer.logprobs = "", [], None if logprobs is None else []
+        finished = all(output.finish_reason for output in outputs)
         return RequestOutput(
             request_id=self._name,
             prompt_token_ids=self.prompt_token_ids,
             prompt_logprobs=self._prompt_logprobs,
             num_cached_tokens=self._num_cached_tokens,
             outputs=outputs,
-            finished=all(output.finish_reason for output in outputs),
+            finished=finished,
+            disaggregated_params=self._outgoing.params() if finished and self._outgoing else None,
         )
 
     def _absorb(self, update: Update) -> None:
         if update.error is not None:
             raise (InvalidRequest if update.finish_reason == "invalid" else EngineError)(update.error)
+        if self._outgoing:
+            self._outgoing.absorb(update)
         answer = self._answers[update.request_id]
         answer.text += update.text
         answer.token_ids += update.token_ids

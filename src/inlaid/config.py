@@ -10,6 +10,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 DEFAULT_SPEECH_MODEL = "openai/whisper-base"
 MAX_ITEMS = 1024
+ROLES = ("encoder", "prefill", "decode")
+CHOICES = {
+    "load_format": ("auto", "dummy"),
+    "role": (*ROLES, None),
+    "handoff_transport": ("auto", "cuda_ipc", "shm", "tcp"),
+}
 
 
 def _option(default: Any, summary: str | None = None) -> Any:
@@ -47,11 +53,21 @@ class EngineConfig:
     quantization: str | None = _option(None)
     kv_cache_dtype: str = _option("auto")
     deterministic: bool = _option(False)
-    tensor_parallel_size: int = _option(1)
+    tensor_parallel_size: int = _option(1, "GPUs to share the decoder between.")
+    role: str | None = _option(None, "encoder, prefill or decode: load only that stage's weights.")
+    handoff_host: str = _option("127.0.0.1", "This worker's address, at which the next one reads its hand-offs.")
+    handoff_transport: str = _option(
+        "auto", "How to read hand-offs: cuda_ipc, shm or tcp. auto: the fastest that works."
+    )
+    lease_seconds: float = _option(300.0, "How long a hand-off is kept for the next worker.")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "EngineConfig":
         return cls(**check_mapping("The engine's options", options, [option.name for option in fields(cls)]))
+
+    @property
+    def has_towers(self) -> bool:
+        return self.role in (None, "encoder")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -64,9 +80,13 @@ class EngineConfig:
         for name in ("enable_prefix_caching", "enforce_eager"):
             check_boolean(name, getattr(self, name))
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
-        if self.load_format not in ("auto", "dummy"):
-            raise ValueError(f"load_format must be 'auto' or 'dummy', not {self.load_format!r}.")
-        for name in ("quantization", "kv_cache_dtype", "deterministic", "tensor_parallel_size"):
+        check_number("lease_seconds", self.lease_seconds, 0.001, 1e6)
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+        if self.tensor_parallel_size > 1 and self.role == "encoder":
+            raise ValueError("An encoder has no decoder to share, so its tensor_parallel_size must be 1.")
+        for name in ("quantization", "kv_cache_dtype", "deterministic"):
             if getattr(self, name) != getattr(EngineConfig, name):
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} isn't supported; only {getattr(EngineConfig, name)!r} is."

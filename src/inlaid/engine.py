@@ -1,56 +1,94 @@
 """The engine's loop, on one thread: schedule, launch, then take in the previous step's results."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 import torch
 
 from inlaid.config import EngineConfig
 from inlaid.detokenizer import Detokenizer, Vocabulary
+from inlaid.engine_base import EngineBase
 from inlaid.grammar import Grammars
+from inlaid.handoffs import Handoffs
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
-from inlaid.models.registry import choose_device, choose_dtype, load_model
+from inlaid.models.registry import load_model
+from inlaid.ranks import Followers
 from inlaid.request import Request
 from inlaid.runner.runner import LaunchedStep
 from inlaid.runner.startup import gpu_budget, start_runner
 from inlaid.scheduler.scheduler import Scheduler
-from inlaid.step import ChunkResult, Step, Update
+from inlaid.step import ChunkResult, Stats, Step, Update
 
 
-class Engine:
+class Engine(EngineBase):
     @torch.inference_mode()
     def __init__(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> None:
-        self.device = choose_device(config.device)
-        self.dtype, budget = choose_dtype(config.dtype, checkpoint, self.device), 0
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            budget = gpu_budget(self.device, config.gpu_memory_utilization)
-        model = load_model(checkpoint, config, self.device, self.dtype)
-        self.runner, self.capacity = start_runner(model, readers, config, self.device, self.dtype, budget)
+        super().__init__(checkpoint, config)
+        budget = gpu_budget(self.device, config.gpu_memory_utilization) if self.device.type == "cuda" else 0
+        with ExitStack() as on_failure:
+            self.followers = Followers(checkpoint.name, config, self.device)
+            on_failure.callback(self.followers.close)
+            model = load_model(checkpoint, config, self.device, self.dtype, self.followers.shard)
+            self.followers.follow(model)
+            self.runner, self.capacity = start_runner(model, readers, config, self.device, self.dtype, budget)
+            on_failure.pop_all()
         self.scheduler = Scheduler(self.capacity, reuse_prefixes=config.enable_prefix_caching)
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self.grammars = Grammars(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.eos_ids)
         self.overlap = self.device.type == "cuda"  # a CPU has finished a step by the time it has launched it
         self._detokenizers: dict[int, Detokenizer] = {}
         self._in_flight: LaunchedStep | None = None
+        self._is_stalled = False  # on a transfer or a lease, whose end is a chore
+        self.handoffs = Handoffs(config, self.runner, self.scheduler, self.post, self._fail_one)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._detokenizers) or self._in_flight is not None
+        is_busy = bool(self._detokenizers) and not self._is_stalled
+        return is_busy or self._in_flight is not None or not self._chores.empty()
 
-    def add(self, request: Request) -> None:
-        self._detokenizers[request.id] = Detokenizer(self.vocabulary, request.sampling)
-        self.scheduler.add(request)
+    def add(self, *requests: Request) -> list[Update]:
+        self._is_stalled, updates = False, []
+        self._detokenizers |= {request.id: Detokenizer(self.vocabulary, request.sampling) for request in requests}
+        if any(place.media.ticket for place in requests[0].prompt.places):
+            self.handoffs.fetch_rows(requests)
+            return []
+        if requests[0].resumption:
+            self.handoffs.expect_pages(requests, requests[0].resumption.ticket)
+        for request in requests:
+            self.scheduler.add(request)
+            if resumption := request.resumption:  # as if its last step had run here
+                request.num_stored, request.num_scored = len(request.prompt), len(request.prompt) - 1
+                request.num_pending, request.num_cached_tokens = 1, resumption.num_cached_tokens
+                updates.append(self._take_in(request, resumption.first))
+        return updates
 
     def abort(self, request_id: int) -> list[Update]:
-        request = self.scheduler.find(request_id)
+        request, self._is_stalled = self.scheduler.find(request_id) or self.handoffs.arriving.get(request_id), False
         return [] if request is None else [self._finish(request, Update(request_id, finish_reason="abort"))]
+
+    def stats(self) -> Stats:
+        handoffs = self.handoffs
+        return self.scheduler.stats()._replace(
+            handoff_pages_fetched=handoffs.num_pages_fetched, num_leases=handoffs.num_leases
+        )
+
+    def close(self) -> None:
+        self.handoffs.close()
+        self.followers.close()
+        del self.handoffs, self.runner, self._chores, self._in_flight  # they refer to this engine, or it to the device
 
     @torch.inference_mode()
     def step(self) -> list[Update]:
+        updates, num_preemptions = self._do_chores(), self.scheduler.num_preemptions
         step = self.scheduler.schedule()
-        launched = self.runner.launch(step) if step.chunks or step.encode else None
-        updates = self._fail(step, launched.failed_media) if launched and launched.failed_media else []
+        self.handoffs.before_launch(step)
+        is_empty = not (step.chunks or step.encode or step.admitted)
+        self._is_stalled = is_empty and self._in_flight is None and self.scheduler.num_preemptions == num_preemptions
+        if self._is_stalled and self.scheduler.waiting and not self.scheduler.running:
+            self._is_stalled = not self.handoffs.make_room()
+        launched = None if is_empty else self.runner.launch(step)
+        updates += self._fail(step, launched.failed_media) if launched and launched.failed_media else []
         previous, self._in_flight = self._in_flight, None
         if launched and launched.awaits_masks:
             # A mask depends on the last token. The device is busy with this step's forward pass meanwhile.
@@ -100,10 +138,15 @@ class Engine:
             span = next(span for span in request.prompt.places if span.media.key in reasons)
             item = f"The {span.media.label} at position {span.start}"
             error = f"{item} could not be encoded: {reasons[span.media.key]}"
-            updates.append(self._finish(request, Update(request.id, finish_reason="error", error=error)))
+            updates.append(self._fail_one(request, error))
         return updates
 
+    def _fail_one(self, request: Request, error: str) -> Update:
+        return self._finish(request, Update(request.id, finish_reason="error", error=error))
+
     def _finish(self, request: Request, update: Update) -> Update:
-        self.scheduler.remove(request)
+        if self.handoffs.arriving.pop(request.id, None) is None:
+            self.scheduler.remove(request)
+        ticket = self.handoffs.finish(request, update.finish_reason in ("stop", "length"))
         text = update.text + self._detokenizers.pop(request.id).flush()
-        return update._replace(text=text, num_cached_tokens=request.num_cached_tokens or 0)
+        return update._replace(text=text, num_cached_tokens=request.num_cached_tokens or 0, ticket=ticket)

@@ -1,16 +1,12 @@
 """Runs an `Engine` in a child process, so that nothing the front end does holds the engine's interpreter lock."""
 
 import contextlib
-import os
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,10 +14,10 @@ import msgspec
 import torch
 
 from inlaid import wire
+from inlaid.children import link_to_parent, start_child, wait_or_kill
 from inlaid.config import Capacity, EngineConfig
-from inlaid.engine import Engine
 from inlaid.engine_host import EngineHost
-from inlaid.engine_thread import EngineThread
+from inlaid.engine_thread import EngineThread, build_engine
 from inlaid.errors import EngineError
 from inlaid.gc_pause import gc_paused
 from inlaid.models.checkpoint import Checkpoint
@@ -29,22 +25,11 @@ from inlaid.models.registry import find_family
 from inlaid.request import Request
 from inlaid.step import Stats, Update
 
-CLOSE_SECONDS = 10
-
 
 class EngineProcess(EngineHost):
     def __init__(self, model: str, config: EngineConfig) -> None:
         super().__init__()
-        self._link, theirs = socket.socketpair()
-        with theirs:
-            # In a session of its own, a terminal's Ctrl-C doesn't reach it: it ends when the link closes.
-            path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=os.environ | {"PYTHONPATH": path},
-            )
+        self.process, self._link = start_child(__name__)
         self._outbox: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
         try:
             wire.send(self._link, (model, asdict(config)))
@@ -69,11 +54,7 @@ class EngineProcess(EngineHost):
         self._refuse_more("The engine has been closed.")
         with contextlib.suppress(OSError):
             self._link.shutdown(socket.SHUT_RDWR)
-        try:
-            self.process.wait(CLOSE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        wait_or_kill(self.process)
 
     def _send(self, requests: Sequence[Request]) -> None:
         self._outbox.put(("add", requests))
@@ -111,10 +92,10 @@ class _Child:
             with gc_paused():
                 checkpoint, config = Checkpoint(model), EngineConfig(**options)
                 readers = find_family(checkpoint, config).readers(checkpoint)
-                self._host = host = EngineThread(partial(Engine, checkpoint, readers, config), self._report)
+                self._host = host = EngineThread(partial(build_engine, checkpoint, readers, config), self._report)
         except (ValueError, torch.OutOfMemoryError) as error:
             return wire.send(self._link, ("refused", str(error)))
-        self._grammars = host.engine.grammars
+        self._grammars: Any = getattr(host.engine, "grammars", None)  # an encoder samples nothing
         wire.send(self._link, ("ready", asdict(host.capacity), str(host.dtype).removeprefix("torch.")))
         try:
             while True:
@@ -126,7 +107,7 @@ class _Child:
         if kind == "abort":
             self._host.abort(body)
             self._compiler.submit(self._host.abort, body)  # again, behind any grammar that is still compiling
-        elif (requests := wire.unpack_requests(body))[0].sampling.grammar:
+        elif (requests := wire.unpack_requests(body))[0].sampling.grammar and self._grammars:
             self._compiler.submit(self._guide_and_submit, requests)
         else:
             self._host.submit(requests, self._updates.append)
@@ -149,4 +130,4 @@ class _Child:
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, OSError, EngineError):
-        _Child(socket.socket(fileno=int(sys.argv[1]))).run()
+        _Child(link_to_parent()).run()

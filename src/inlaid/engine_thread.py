@@ -2,24 +2,34 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 
+from inlaid.config import EngineConfig
+from inlaid.encoder_engine import EncoderEngine
 from inlaid.engine import Engine
+from inlaid.engine_base import EngineBase
 from inlaid.engine_host import EngineHost
+from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.readers import Reader
 from inlaid.request import Request
 
 logger = logging.getLogger("inlaid")
 
 
-class EngineThread(EngineHost):
-    engine: Engine
+def build_engine(checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineBase:
+    return (EncoderEngine if config.role == "encoder" else Engine)(checkpoint, readers, config)
 
-    def __init__(self, build: Callable[[], Engine], after_turn: Callable[[EngineHost], None] | None = None) -> None:
+
+class EngineThread(EngineHost):
+    engine: Any  # an `EngineBase`
+
+    def __init__(self, build: Callable[[], EngineBase], after_turn: Callable[[EngineHost], None] | None = None) -> None:
         """`after_turn` is called on that thread after each step or message, and once more when it stops."""
         super().__init__()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -49,13 +59,14 @@ class EngineThread(EngineHost):
         self._refuse_more(reason)
         self._inbox.put(lambda: None)
 
-    def _run(self, build: Callable[[], Engine], started: Future[None]) -> None:
+    def _run(self, build: Callable[[], EngineBase], started: Future[None]) -> None:
         try:
             self.engine = build()
         except BaseException as error:
             started.set_exception(error)
             return
         self.capacity, self.dtype = self.engine.capacity, self.engine.dtype
+        self.engine.wake = partial(self._inbox.put, lambda: None)
         started.set_result(None)
         try:
             while self.stop_reason is None:
@@ -63,21 +74,21 @@ class EngineThread(EngineHost):
                     self._deliver(self.engine.step())
                 else:
                     self._inbox.get()()
-                self.stats = self.engine.scheduler.stats()
+                self.stats = self.engine.stats()
                 self._after_turn(self)
         except BaseException as error:
             logger.exception("The engine failed.")
             self._stop(f"The engine failed: {type(error).__name__}: {error}")
         self._fail_the_rest()
         self._after_turn(self)
+        self.engine.close()
         while not self._inbox.empty():
             self._inbox.get()
         del self.engine
         torch.cuda.empty_cache()
 
     def _add(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self.engine.add(request)
+        self._deliver(self.engine.add(*requests))
 
     def _abort(self, request_ids: Sequence[int]) -> None:
         for request_id in request_ids:

@@ -16,9 +16,10 @@ from inlaid.cancellation import check_wanted, why_cancelled
 from inlaid.collector import Collector
 from inlaid.config import Access, EngineConfig
 from inlaid.detokenizer import Vocabulary
-from inlaid.engine import Engine
+from inlaid.disagg import link, messages
+from inlaid.disaggregated_params import DisaggregatedParams
 from inlaid.engine_host import EngineHost
-from inlaid.engine_thread import EngineThread
+from inlaid.engine_thread import EngineThread, build_engine
 from inlaid.errors import EngineError, InvalidRequest, Result, without_frames
 from inlaid.gc_pause import gc_paused
 from inlaid.inputs.intake import Intake
@@ -56,9 +57,10 @@ class Frontend:
         self._intake = Intake(checkpoint, readers, config, host.capacity, host.dtype, self._access)
         self._factory = RequestFactory(checkpoint, host.capacity)
         self._callers_tokenizer = cache(checkpoint.load_tokenizer)
+        self._role = config.role
         self._readers, self._vocab_size = readers, checkpoint.vocab_size
         self._transcriber = None
-        if isinstance(reader := readers.get("audio"), WhisperAudio):
+        if isinstance(reader := readers.get("audio"), WhisperAudio) and config.role is None:
             self._transcriber = Transcriber(checkpoint, reader, config.max_audio_seconds, self._access)
         self._lock = threading.Lock()
         self._seeds = random.Random(config.seed)
@@ -67,6 +69,12 @@ class Frontend:
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
         return self._callers_tokenizer()
+
+    @staticmethod
+    def release(disaggregated_params: DisaggregatedParams) -> None:
+        """Free a hand-off that won't be used, wherever it is held. It is safe to repeat, or to call after its use."""
+        for ticket in messages.tickets_of(disaggregated_params):
+            link.release(ticket)
 
     def close(self) -> None:
         """Stop the engine and free its memory. Requests that are still open raise `EngineError`."""
@@ -79,7 +87,7 @@ class Frontend:
         self.close()
 
     def _start_engine(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineHost:
-        return EngineThread(partial(Engine, checkpoint, readers, config))
+        return EngineThread(partial(build_engine, checkpoint, readers, config))
 
     def _prepare(
         self, build_prompt: Callable[[], Prompt], params: SamplingParams, name: str | None = None
@@ -127,7 +135,10 @@ class Frontend:
         return future
 
     def _collector(self, requests: Sequence[Request]) -> Collector:
-        return Collector(requests, self._spell)
+        split, is_encoder, outgoing = requests[0].prompt.split, self._role == "encoder", None
+        if split and (split.hands_off or is_encoder):
+            outgoing = messages.Outgoing(self._intake.identity, requests, is_encoder)
+        return Collector(requests, self._spell, outgoing)
 
 
 def checked_copy(params: SamplingParams | None) -> SamplingParams:

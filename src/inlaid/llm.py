@@ -1,5 +1,6 @@
 """The blocking API."""
 
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -12,6 +13,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from inlaid.collector import Collector
+from inlaid.disaggregated_params import DisaggregatedParams
 from inlaid.errors import EngineError, InvalidRequest
 from inlaid.frontend import Frontend, checked_copy
 from inlaid.inputs.forms import as_items
@@ -26,6 +28,7 @@ from inlaid.transcriber import SpeechOptions, joined
 
 Job = tuple[Callable[[], Prompt], SamplingParams | None]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Handoffs = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
 Outcomes = Generator[tuple[int, Any], None, None]  # each job's index, and its output or error
 
 NUM_RECORDINGS_AT_ONCE = 64
@@ -43,6 +46,7 @@ class LLM(Frontend):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Any] | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: Handoffs = None,
         return_exceptions: bool = False,
         use_tqdm: bool = True,
     ) -> list[Any]:
@@ -56,10 +60,17 @@ class LLM(Frontend):
             cache_salt=cache_salt,
         )
         conversations = messages if is_list or messages == [] else [messages]
-        return self._run([partial(build, each) for each in conversations], sampling_params, return_exceptions, use_tqdm)
+        builders = _builders(build, conversations, disaggregated_params)
+        return self._run(builders, sampling_params, return_exceptions, use_tqdm)
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, return_exceptions: bool = False, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        disaggregated_params: Handoffs = None,
+        return_exceptions: bool = False,
+        use_tqdm: bool = True,
     ) -> list[Any]:
         """Continue a prompt, or a list of them, with no chat template. Returns a `RequestOutput` for each, in order."""
         is_list = (
@@ -69,7 +80,7 @@ class LLM(Frontend):
         )
         if is_list and not isinstance(prompts, Sequence):  # a generator may fill the same buffer each time
             prompts = map(snapshot, prompts)
-        builders = [partial(self._intake.from_prompt, prompt) for prompt in (prompts if is_list else [prompts])]
+        builders = _builders(self._intake.from_prompt, list(prompts) if is_list else [prompts], disaggregated_params)
         return self._run(builders, sampling_params, return_exceptions, use_tqdm)
 
     def transcribe(
@@ -170,6 +181,20 @@ class LLM(Frontend):
 
         self._host.submit(requests, listen)
         return collector
+
+
+class MultimodalEncoder(LLM):
+    """A model's towers alone. Each output has no text, but `disaggregated_params` for the next worker."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(model, **options | {"role": "encoder"})
+
+
+def _builders(build: Callable[..., Prompt], prompts: Sequence[Any], handoffs: Handoffs) -> list[Callable[[], Prompt]]:
+    each = handoffs if isinstance(handoffs, Sequence) else [handoffs] * len(prompts)
+    if len(each) != len(prompts):
+        raise InvalidRequest(f"There are {len(prompts)} prompts but {len(each)} DisaggregatedParams.")
+    return [partial(build, prompt, handoff=handoff) for prompt, handoff in zip(prompts, each, strict=True)]
 
 
 def _gather(outcomes: Outcomes, count: int, return_exceptions: bool, use_tqdm: bool) -> list[Any]:

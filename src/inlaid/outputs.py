@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from inlaid.disaggregated_params import DisaggregatedParams
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
@@ -31,7 +33,7 @@ class RequestOutput:
     num_cached_tokens: int
     outputs: list[CompletionOutput]
     finished: bool
-    disaggregated_params: None = None  # a request runs in one engine, so there is nothing to hand off
+    disaggregated_params: DisaggregatedParams | None = None  # for the next worker of a split
 
 
 @dataclass(frozen=True, slots=True)

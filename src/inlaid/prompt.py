@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,7 @@ class Media:
     num_rows: int  # rows that the encoder gives
     num_patches: int  # rows that the encoder works on, which is its cost
     encoder: str = ""  # the name of an attached encoder, if it isn't the model's own tower
+    ticket: bytes = b""  # if another worker has encoded it. Once they are fetched, `data` is its rows, as a tensor.
 
     @classmethod
     def of(
@@ -115,6 +117,7 @@ class Prompt:
     position_delta: float = 0.0  # a generated token's position is its index plus this
     num_cacheable: int | None = None  # if set, pages with any later position get no key
     views: tuple[View, ...] = ()
+    split: Any = None  # a `Split`, if it has a part in one; only the front end reads it
 
     def __post_init__(self) -> None:
         end = 0

@@ -3,6 +3,7 @@ from array import array
 from inlaid.grammar import Guide
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import Sampling
+from inlaid.step import Resumption
 
 
 class Request:
@@ -17,6 +18,8 @@ class Request:
         self.token_ids = array("i", prompt.token_ids.tobytes())  # the prompt, then the output that the host has seen
         self.page_keys = page_keys
         self.guide: Guide | None = None  # if it has a grammar
+        self.hands_off = False  # whether its prompt's pages are lent out when it ends
+        self.resumption: Resumption | None = None  # if it was prefilled elsewhere
 
         self.num_pending = 0  # tokens sampled by a launched step, and so far only on the device
         self.num_computed = 0  # tokens whose keys and values are cached, or will be when launched steps end
@@ -27,6 +30,8 @@ class Request:
         self.row: int | None = None  # its row of the sampler's state, while it runs
         self.pages = array("i")
         self.num_keyed_pages = 0
+        self.num_stored = 0  # tokens whose pages are to be loaded, since they can't be computed here
+        self.loading: dict[int, int] | None = None  # the pages on their way, by their index among its state pages
 
     @property
     def num_output_tokens(self) -> int:

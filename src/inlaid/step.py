@@ -63,6 +63,14 @@ class ChunkResult(NamedTuple):
     prompt_scores: Sequence[Scores]  # one for each of the chunk's `scored`
 
 
+class Resumption(NamedTuple):
+    """How a sequence that was prefilled elsewhere goes on."""
+
+    ticket: bytes  # for its pages
+    first: ChunkResult
+    num_cached_tokens: int
+
+
 class Update(NamedTuple):
     """What is new for one request. Its last update has a `finish_reason`."""
 
@@ -74,6 +82,7 @@ class Update(NamedTuple):
     num_cached_tokens: int = 0
     finish_reason: str | None = None
     error: str | None = None  # with the reason "error", or "invalid" if the request is at fault
+    ticket: bytes = b""  # for what it hands off
 
 
 class Stats(NamedTuple):
@@ -87,3 +96,5 @@ class Stats(NamedTuple):
     prefix_cache_hits: int = 0
     mm_cache_queries: int = 0  # images, and slices of video
     mm_cache_hits: int = 0
+    handoff_pages_fetched: int = 0
+    num_leases: int = 0  # a gauge

@@ -12,6 +12,7 @@ import numpy as np
 from inlaid.prompt import Media, Modality, Prompt, Span, View
 from inlaid.request import Request
 from inlaid.sampling_params import Sampling
+from inlaid.step import Resumption
 
 _LENGTH = struct.Struct("<Q")
 _ARRAY = 1  # the code of a MessagePack extension
@@ -38,20 +39,25 @@ def encode(message: Any) -> list[bytes | memoryview]:
 def receive(link: socket.socket) -> Any:
     """Raises `EOFError` once the other end has gone."""
 
-    def fill(array: np.ndarray) -> np.ndarray:
-        room = array.reshape(-1).view(np.uint8).data
-        while room:
-            if not (count := link.recv_into(room, 0, socket.MSG_WAITALL)):
-                raise EOFError
-            room = room[count:]
-        return array
-
     def next_array(_: int, description: memoryview) -> np.ndarray:
         dtype, shape = msgspec.msgpack.decode(description)
-        return fill(np.empty(shape, dtype))
+        return _fill(link, np.empty(shape, dtype))
 
-    [length] = _LENGTH.unpack(fill(np.empty(_LENGTH.size, np.uint8)).data)
-    return msgspec.msgpack.decode(fill(np.empty(length, np.uint8)).data, ext_hook=next_array)
+    [length] = _LENGTH.unpack(_fill(link, np.empty(_LENGTH.size, np.uint8)).data)
+    return msgspec.msgpack.decode(_fill(link, np.empty(length, np.uint8)).data, ext_hook=next_array)
+
+
+def receive_bytes(link: socket.socket, count: int) -> bytes:
+    return _fill(link, np.empty(count, np.uint8)).tobytes()
+
+
+def _fill(link: socket.socket, array: np.ndarray) -> np.ndarray:
+    room = array.reshape(-1).view(np.uint8).data
+    while room:
+        if not (count := link.recv_into(room, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        room = room[count:]
+    return array
 
 
 def pack_requests(requests: Sequence[Request]) -> Any:
@@ -60,14 +66,14 @@ def pack_requests(requests: Sequence[Request]) -> Any:
     items = {media: index for index, media in enumerate(dict.fromkeys(each.media for each in prompt.places))}
     return (
         [
-            (each.modality, each.key, each.data, each.grid, each.num_rows, each.num_patches, each.encoder)
+            (each.modality, each.key, each.data, each.grid, each.num_rows, each.num_patches, each.encoder, each.ticket)
             for each in items
         ],
         [(span.start, span.length, items[span.media], span.first_row) for span in prompt.spans],
         [(view.start, view.length, items[view.media], view.since) for view in prompt.views],
         (prompt.root_key, prompt.token_ids, prompt.positions, prompt.position_delta, prompt.num_cacheable),
         requests[0].page_keys,
-        [(request.id, request.name, asdict(request.sampling)) for request in requests],
+        [(each.id, each.name, asdict(each.sampling), each.hands_off, each.resumption) for each in requests],
     )
 
 
@@ -77,7 +83,10 @@ def unpack_requests(packed: Any) -> list[Request]:
     spans = tuple(Span(start, length, media[index], first_row) for start, length, index, first_row in places)
     views = tuple(View(start, length, media[index], since) for start, length, index, since in sights)
     prompt = Prompt(root_key, token_ids, spans, positions, delta, num_cacheable, views)
-    return [
-        Request(request_id, name, prompt, msgspec.convert(sampling, Sampling), page_keys.copy())
-        for request_id, name, sampling in answers
-    ]
+    requests = []
+    for request_id, name, sampling, hands_off, resumption in answers:
+        requests.append(
+            request := Request(request_id, name, prompt, msgspec.convert(sampling, Sampling), page_keys.copy())
+        )
+        request.hands_off, request.resumption = hands_off, resumption and msgspec.convert(resumption, Resumption)
+    return requests

@@ -15,6 +15,13 @@ _FLAGS = [field for field in fields(EngineConfig) if field.metadata["help"]]
 _JSON_FLAGS = ("mm_processor_kwargs", "limit_mm_per_prompt")
 
 
+def read_json_flag(name: str, text: str | None) -> Any:
+    try:
+        return text and json.loads(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"it isn't JSON: {error}", param_hint=f"--{name.replace('_', '-')}") from error
+
+
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets them as one dict, in its parameter `options`."""
 
@@ -22,10 +29,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         options = {flag.name: arguments.pop(flag.name) for flag in _FLAGS}
         for name in _JSON_FLAGS:
-            try:
-                options[name] = options[name] and json.loads(options[name])
-            except ValueError as error:
-                raise typer.BadParameter(f"it isn't JSON: {error}", param_hint=f"--{name.replace('_', '-')}") from error
+            options[name] = read_json_flag(name, options[name])
         command(**arguments, options=options)
 
     parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]

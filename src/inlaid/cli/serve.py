@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from inlaid.cli.access_flags import Domains, Folders, access_of
-from inlaid.cli.engine_flags import with_engine_flags
+from inlaid.cli.engine_flags import read_json_flag, with_engine_flags
 from inlaid.gc_pause import gc_paused
 
 
@@ -25,17 +25,29 @@ def serve(
         int, typer.Option(min=1, help="Past this many, running or queued, the answer is 429.")
     ] = 1024,
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")] = 60,
+    split: Annotated[
+        bool, typer.Option(help="Run an encoder, a prefill and a decode worker behind the one API.")
+    ] = False,
+    role_options: Annotated[
+        str | None,
+        typer.Option(help='With --split: each role\'s own options, as JSON: {"decode": {"device": "cuda:1"}}.'),
+    ] = None,
     *,
     options: dict[str, Any],
 ) -> None:
     """Serve a model to OpenAI's clients."""
     if api_key == "":
         raise typer.BadParameter("it is empty, which would leave the server open.", param_hint="--api-key")
+    if (split and options["role"]) or (role_options and not split):
+        raise typer.BadParameter("--split runs every role, so it goes with --role-options and not with --role.")
+    by_role = read_json_flag("role_options", role_options)
     with gc_paused():
         from inlaid.server.exchange import Gate
         from inlaid.server.run import run_server
         from inlaid.server.service import Service
+        from inlaid.server.split import LocalSplit
 
     access = access_of(allowed_media_domains, allowed_local_media_path, torch_tensors=allow_torch_tensors)
-    load = partial(Service, model, served_model_name or model, access, options)
-    run_server(load, host, port, Gate(max_body_mb * 2**20, max_open_requests), api_key, drain_seconds)
+    name = served_model_name or model
+    load = partial(partial(LocalSplit, by_role=by_role) if split else Service, model, name, access, options)
+    run_server(load, name, host, port, Gate(max_body_mb * 2**20, max_open_requests), api_key, drain_seconds)

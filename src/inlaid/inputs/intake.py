@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -12,9 +13,12 @@ import torch
 
 from inlaid.cancellation import check_wanted
 from inlaid.config import MAX_ITEMS, Access, Capacity, EngineConfig
+from inlaid.disagg.messages import EncodedItem, Identity, Split, open_items, open_state
+from inlaid.disaggregated_params import CONTEXT_ONLY, GENERATION_ONLY, DisaggregatedParams
 from inlaid.errors import InvalidRequest, Naming, check_mapping
 from inlaid.inputs.chat import ChatTemplate
 from inlaid.inputs.forms import PROMPT_KEYS, Forms, Part
+from inlaid.inputs.handles import check_same_tokens, common_root, with_handles, with_stand_ins
 from inlaid.inputs.items import Item, ItemLoader
 from inlaid.inputs.named import NamedItems
 from inlaid.inputs.tokenizer import PromptTokenizer
@@ -38,7 +42,8 @@ class Intake:
         access: Access,
     ) -> None:
         self._model_key, self._max_model_len = checkpoint.key, capacity.max_model_len
-        self._readers, self._capacity = readers, capacity
+        self._readers, self._capacity, self._config = readers, capacity, config
+        self.identity = Identity(checkpoint.name, checkpoint.key, str(dtype).removeprefix("torch."), capacity.page_size)
         self._start_token = next((each.start_token for each in readers.values() if each.start_token is not None), None)
         self._decoders = threading.Semaphore(NUM_DECODERS)
         self._default_options = options_by_reader(readers, config.mm_processor_kwargs)
@@ -59,39 +64,86 @@ class Intake:
         chat_template_kwargs: Any = None,
         tools: Any = None,
         cache_salt: Any = None,
+        handoff: Any = None,
     ) -> Prompt:
-        parts = self._chat.render(messages, tools, chat_template_kwargs)
-        return self._build(parts, mm_processor_kwargs, cache_salt, add_special_tokens=False)
+        if (handoff := self._checked(handoff)).request_type == GENERATION_ONLY:
+            return self._resumed(handoff, cache_salt)
+        parts, encoded = self._chat.render(messages, tools, chat_template_kwargs), open_items(self.identity, handoff)
+        return self._build(parts, mm_processor_kwargs, cache_salt, handoff, encoded, add_special_tokens=False)
 
-    def from_prompt(self, prompt: Any) -> Prompt:
+    def from_prompt(self, prompt: Any, handoff: Any = None) -> Prompt:
         if not isinstance(prompt, str | Mapping):
             raise InvalidRequest(f"A prompt must be a string or a dict, not {type(prompt).__name__}.")
         prompt = check_mapping("The prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, PROMPT_KEYS)
-        parts = self._forms.parts_of(prompt)
+        if (handoff := self._checked(handoff)).request_type == GENERATION_ONLY:
+            return self._resumed(handoff, prompt.get("cache_salt"), prompt.get("prompt_token_ids"))
+        encoded = open_items(self.identity, handoff)
+        parts = self._forms.parts_of(with_stand_ins(prompt, encoded))
         given = prompt.get("parts") or [prompt.get("prompt")]
         if self._start_token is not None:  # it goes behind any leading items
             given = [part for part in parts if not (isinstance(part, Item) and part.reader)][:1] or [""]
         begins_with_text = isinstance(given[0], str)
         options, salt = prompt.get("mm_processor_kwargs"), prompt.get("cache_salt")
-        return self._build(parts, options, salt, add_special_tokens=begins_with_text)
+        return self._build(parts, options, salt, handoff, encoded, add_special_tokens=begins_with_text)
 
     def token_ids(self, text: str) -> np.ndarray:
         """With any placeholders left as they are."""
         return np.concatenate([np.asarray(run) for run in self._tokenise([text], add_special_tokens=True)])
 
-    def _build(self, parts: Sequence[Part], options: Any, salt: Any, *, add_special_tokens: bool) -> Prompt:
+    def _checked(self, handoff: Any) -> DisaggregatedParams:
+        if handoff is None:
+            return DisaggregatedParams()
+        if not isinstance(handoff, DisaggregatedParams):
+            raise InvalidRequest(f"disaggregated_params must be a DisaggregatedParams, not {type(handoff).__name__}.")
+        handoff = replace(handoff)  # its fields may have been set since it was checked
+        if self._config.role == "encoder" and (handoff.opaque_state or handoff.multimodal_embedding_handles):
+            raise InvalidRequest("An encoder is the first worker of a split, and takes no hand-off.")
+        if handoff.opaque_state is not None and handoff.request_type != GENERATION_ONLY:
+            raise InvalidRequest(f"This hand-off has been prefilled, so its request_type must be {GENERATION_ONLY}.")
+        if handoff.request_type in (CONTEXT_ONLY, GENERATION_ONLY) and self._config.tensor_parallel_size > 1:
+            raise InvalidRequest(f"A tensor-parallel worker can't hand pages over, as {handoff.request_type} needs.")
+        return handoff
+
+    def _root_key(self, salt: Any, others: Sequence[bytes]) -> bytes:
         if salt is not None and not isinstance(salt, str):
             raise InvalidRequest(f"cache_salt must be a string, not {type(salt).__name__}.")
-        root_key = digest(self._model_key, (salt or "").encode(errors="surrogatepass"))
-        pieces = self._load(parts, options_by_reader(self._readers, options), root_key)
-        prompt = lay_out(root_key, self._tokenise(pieces, add_special_tokens))
-        if not len(prompt):
-            raise InvalidRequest("The prompt is empty.")
+        return common_root(digest(self._model_key, (salt or "").encode(errors="surrogatepass")), bool(salt), others)
+
+    def _resumed(self, handoff: DisaggregatedParams, salt: Any, token_ids: Any = None) -> Prompt:
+        prompt = open_state(self.identity, handoff)
+        self._root_key(salt, [prompt.root_key])
+        check_same_tokens(token_ids, prompt)
         self._check_length(len(prompt))
         return prompt
 
-    def _load(self, parts: Sequence[Part], options: Mapping[Any, Layers], root_key: bytes) -> list[Piece]:
-        """Every item is judged by its header before any is decoded."""
+    def _build(
+        self,
+        parts: Sequence[Part],
+        options: Any,
+        salt: Any,
+        handoff: DisaggregatedParams,
+        encoded: Sequence[EncodedItem],
+        *,
+        add_special_tokens: bool,
+    ) -> Prompt:
+        root_key = self._root_key(salt, [item.root_key for item in encoded])
+        parts = with_handles(parts, encoded) if encoded else parts
+        by_part = self._load(parts, options_by_reader(self._readers, options), root_key)
+        prompt = lay_out(root_key, self._tokenise([piece for own in by_part for piece in own], add_special_tokens))
+        if not len(prompt):
+            raise InvalidRequest("The prompt is empty.")
+        self._check_length(len(prompt))
+        if self._config.role == "encoder":
+            items = [
+                EncodedItem(part.reader.name, root_key, own)
+                for part, own in zip(parts, by_part, strict=True)
+                if isinstance(part, Item) and part.reader and part.needs_tower
+            ]
+            return replace(prompt, split=Split(items=items))
+        return replace(prompt, split=Split(hands_off=True)) if handoff.request_type == CONTEXT_ONLY else prompt
+
+    def _load(self, parts: Sequence[Part], options: Mapping[Any, Layers], root_key: bytes) -> list[Sequence[Piece]]:
+        """Each part's pieces. Every item is judged by its header before any is decoded."""
         num_tokens = sum(len(part) for part in parts if isinstance(part, np.ndarray))
         num_tokens += sum(len(part) for part in parts if isinstance(part, str)) // self._tokenizer.max_token_length
         self._check_length(num_tokens, "at least ")
@@ -102,7 +154,7 @@ class Intake:
         for name, reader in self._readers.items():
             if reader.is_required and (count := sum(item.reader is reader for item in items)) != 1:
                 raise InvalidRequest(f"This model needs exactly one {name} item in a prompt, and this has {count}.")
-        pieces: list[Piece] = []
+        pieces: list[Sequence[Piece]] = []
         num_pages = 0
 
         def count_in(item: Item, num_rows: int) -> None:
@@ -129,11 +181,11 @@ class Intake:
                     is_counted = opened[-1].num_rows > 0
                     with Naming(part.name), nullcontext() if opened[-1].is_decoded else self._decoders:
                         check_wanted()
-                        pieces += (own := opened.pop().decode())
+                        pieces.append(own := opened.pop().decode())
                     if not is_counted:
                         count_in(part, count_rows(own))
                 else:
-                    pieces.append(part)
+                    pieces.append([part])
         return pieces
 
     def _tokenise(self, pieces: Sequence[Piece], add_special_tokens: bool) -> list[np.ndarray | Inlay | Attended]:

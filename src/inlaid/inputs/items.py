@@ -12,6 +12,7 @@ import torch
 from PIL import Image as pillow
 
 from inlaid.config import Access, Capacity, EngineConfig
+from inlaid.disagg.messages import EncodedItem
 from inlaid.errors import InvalidRequest, brief, check_boolean, check_mapping, check_number
 from inlaid.inputs.clips import FrameList, UntrueIndex, VideoFile
 from inlaid.inputs.containers import NoTrack
@@ -39,6 +40,10 @@ class Item(NamedTuple):
     uuid: str | None = None  # names its content for later requests
     stand_in: int | np.ndarray = 0  # for `Embeds`
     num_placeholders: int | None = None  # if the caller has written one for each row
+
+    @property
+    def needs_tower(self) -> bool:
+        return self.reader is not None and not self.is_encoded
 
 
 class Opened(NamedTuple):
@@ -75,6 +80,15 @@ class ItemLoader:
                     "this model writes words among its rows, so it needs one placeholder, not one a row"
                 )
             return Opened.done(pieces)
+        if isinstance(value, EncodedItem) and self._config.role != "decode":
+            for media in (piece.media for piece in value.pieces if isinstance(piece, Inlay)):
+                self._check_room(media.num_rows, 0, "it", reader)
+            return Opened.done(value.pieces)
+        if not self._config.has_towers:
+            earlier = "an encoder's" if self._config.role == "prefill" else "a prefill worker's"
+            raise InvalidRequest(
+                f"a {self._config.role} worker can't encode it, and needs {earlier} disaggregated_params"
+            )
         if isinstance(reader, EncoderReader):
             if isinstance(
                 value, Image | Video | Audio

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from inlaid.config import Capacity
+from inlaid.disagg.messages import Answer, Split
 from inlaid.errors import InvalidRequest
 from inlaid.grammar import Grammars, grammar_of
 from inlaid.models.checkpoint import Checkpoint
@@ -52,7 +53,10 @@ class RequestFactory:
         """One request for each of the `n` answers. They share the prompt's pages through the prefix cache."""
         sampling = self._resolve(params, prompt)
         seed = spare_seed if params.seed is None else params.seed
-        page_keys: list[bytes] = []
+        split = prompt.split or Split()
+        if split.hands_off:
+            sampling = replace(sampling, max_tokens=1)
+        page_keys = list(split.page_keys)
         extend_page_keys(page_keys, prompt, prompt.token_ids.tolist(), self._capacity.page_size)
         requests = []
         for index, request_id in enumerate(request_ids):
@@ -62,6 +66,9 @@ class RequestFactory:
                 prompt_logprobs=None if index else sampling.prompt_logprobs,
             )
             requests.append(Request(request_id, name, prompt, own, page_keys.copy()))
+        requests[0].hands_off = split.hands_off
+        if split.answers:
+            _resume(requests, split.answers, keeps_seed=params.seed is None)
         if sampling.grammar:
             guides = self.grammars.guides(sampling.grammar, prompt.token_ids, len(requests))
             for request, guide in zip(requests, guides, strict=True):
@@ -129,3 +136,21 @@ class RequestFactory:
                 f"prompt_logprobs of {params.prompt_logprobs} for {num_prompt_tokens} tokens "
                 f"is more than the limit of {MAX_PROMPT_LOGPROBS} entries."
             )
+
+
+def _resume(requests: Sequence[Request], answers: Sequence[Answer], *, keeps_seed: bool) -> None:
+    if len(answers) != len(requests):
+        raise InvalidRequest(f"n is {len(requests)}, but the request was prefilled with {len(answers)}.")
+    for request, (seed, resumption) in zip(requests, answers, strict=True):
+        sampling, first = request.sampling, resumption.first
+        kept: dict[str, Any] = {}
+        for name, field, count in (
+            ("logprobs", "scores", 1),
+            ("prompt_logprobs", "prompt_scores", len(request.prompt) - 1),
+        ):
+            wanted = getattr(sampling, name)
+            kept[field] = () if wanted is None else getattr(first, field)
+            if wanted is not None and [len(each.token_ids) for each in kept[field]] != [wanted + 1] * count:
+                raise InvalidRequest(f"{name} is {wanted}, so the request must have been prefilled with that too.")
+        request.resumption = resumption._replace(first=first._replace(**kept))
+        request.sampling = replace(sampling, seed=seed) if keeps_seed else sampling

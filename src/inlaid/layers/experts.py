@@ -46,7 +46,7 @@ class Experts:
         router: Router,
         shared: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`shared` is an expert that every row uses, unweighted."""
+        """`inner` is the width of this rank's part. `shared` is an expert that every row uses, unweighted."""
         self.route: Callable[[Tensor, Tensor], Routing] = router
         self.shared, rule = shared, router.rule
         self.gate_up, self.down = _read_matrices(weights / "experts", rule.num_experts, width, inner)
@@ -64,12 +64,18 @@ class Experts:
 def _read_matrices(weights: Weights, count: int, width: int, inner: int) -> tuple[Tensor, Tensor]:
     """A checkpoint has a tensor for each expert, or one for them all, which may be transposed."""
     shapes = {"gate_up_proj": (count, 2 * inner, width), "down_proj": (count, width, inner)}
-    if weights.is_random or "gate_up_proj" in weights:
-        if weights.is_random or all(weights.shape_of(name) == shape for name, shape in shapes.items()):
-            gate_up, down = (weights.take(name, *shape) for name, shape in shapes.items())
-        else:
-            gate_up, down = (weights.take(name, count, *shape[:0:-1]).mT.contiguous() for name, shape in shapes.items())
-        return gate_up, down
+    if weights.is_random:
+        return weights.take("gate_up_proj", *shapes["gate_up_proj"]), weights.take("down_proj", *shapes["down_proj"])
+    if "gate_up_proj" in weights:
+        rank, size = weights.shard.rank, weights.shard.size
+        whole = {"gate_up_proj": (count, 2 * inner * size, width), "down_proj": (count, width, inner * size)}
+        is_upright = all(weights.shape_of(name) == shape for name, shape in whole.items())
+        gate_up, down = (
+            weights.take(name, *shape) if is_upright else weights.take(name, count, *shape[:0:-1]).mT
+            for name, shape in whole.items()
+        )
+        own = gate_up.unflatten(1, (2, size, inner))[:, :, rank].flatten(1, 2)
+        return own.contiguous(), down.unflatten(2, (size, inner))[:, :, rank].contiguous()
     gate_up, down = (torch.empty(shape, device=weights.device, dtype=weights.dtype) for shape in shapes.values())
     for index in range(count):
         gate_up[index, :inner] = weights.borrow(f"{index}.gate_proj.weight", inner, width)

@@ -12,6 +12,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from inlaid.layers.shard import Cut, Shard
+
 Layer = TypeVar("Layer")
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -25,9 +27,18 @@ class Weights:
     """A checkpoint, seen from under a prefix. With no `readers`, every tensor is random."""
 
     def __init__(
-        self, readers: Mapping[str, Callable[[], Tensor]] | None, device: torch.device, dtype: torch.dtype
+        self,
+        readers: Mapping[str, Callable[[], Tensor]] | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        has_towers: bool = True,
+        has_decoder: bool = True,
+        shard: Shard | None = None,
     ) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.shard = device, dtype, shard or Shard()
+        self.has_towers, self.has_decoder = has_towers, has_decoder  # what this worker is to load
+        self._cuts: Mapping[str, Cut] = {}
         self._readers = readers
         self._unread = set(readers or ())
         self._prefix = ""
@@ -37,6 +48,12 @@ class Weights:
         below = copy.copy(self)
         below._prefix = f"{self._prefix}{name}."
         return below
+
+    def cut(self, cuts: Mapping[str, Cut]) -> Weights:
+        """Below this, a linear layer with one of those names is only that part of the stored one."""
+        view = copy.copy(self)
+        view._cuts = cuts
+        return view
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in (self._readers or ())
@@ -70,6 +87,11 @@ class Weights:
         if name not in self._readers:
             raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
         tensor = self._readers[name]()
+        if (cut := self._cuts.get(name.rpartition(".")[0].rpartition(".")[2])) and cut.num_parts > 1:
+            if cut.axis < tensor.ndim:
+                tensor = tensor.chunk(cut.num_parts, cut.axis)[cut.part].contiguous()
+            elif cut.part:  # a bias that would be added once for each part
+                tensor = torch.zeros_like(tensor)
         if tensor.shape != shape:
             raise ValueError(f"Tensor {name!r} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
         self._unread.discard(name)
@@ -87,6 +109,6 @@ class Weights:
             return list(workers.map(operator.call, builders))
 
     def check_all_taken(self) -> None:
-        if self._unread:
+        if self._unread and self.has_towers and self.has_decoder:
             examples = ", ".join(sorted(self._unread)[:5])
             raise ValueError(f"The checkpoint has {len(self._unread)} tensors that the model doesn't use: {examples}.")

@@ -18,6 +18,7 @@ class Model(ABC):
     """A model's weights and arithmetic. It holds no request's state. docs/own-encoders.md lists what is public."""
 
     encoders: ClassVar[Mapping[str, type[Encoder]]] = {}  # by their key in `multi_modal_data`
+    can_shard: ClassVar[bool] = False
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         config = checkpoint.config.get_text_config()
@@ -26,11 +27,15 @@ class Model(ABC):
         self.max_positions: int = config.max_position_embeddings
         self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         num_kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        self.cache_shape = config.num_hidden_layers, 2 * num_kv_heads, self.head_size  # for a token
+        self.cache_shape = (
+            config.num_hidden_layers,
+            2 * weights.shard.kv_heads(num_kv_heads),
+            self.head_size,
+        )  # for a token
         self.num_cross_layers = 0  # they have the same heads, and borrow the other layers' room
         self.row_width = self.hidden_size  # of `Batch.inputs`; a tower may add features
         self.attached = {name: encoder_class(checkpoint) for name, encoder_class in self.encoders.items()}
-        for encoder in self.attached.values():
+        for encoder in self.attached.values() if weights.has_towers else ():
             encoder.load(weights)
 
     @staticmethod

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inlaid.kernels.matmul import Product, prepare_product
+from inlaid.kernels.matmul import prepare_product
 from inlaid.kernels.rotary import Rotation
 from inlaid.layers.attention import SelfAttention
 from inlaid.layers.batch import Batch
@@ -38,6 +38,7 @@ class Decoder(Model):
     prefix = "model"  # of the decoder's tensors
     qkv_bias = False
     head_norm = False
+    can_shard = True
     num_extra_tokens = 0  # that it can read, but never say
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
@@ -49,20 +50,28 @@ class Decoder(Model):
         frequencies, scale = self.rotary_frequencies(config, head_size)
         self.rotary = Rotary(frequencies, self.rotary_axes(config, head_size // 2), weights.device, scale)
 
+        self.device, self.dtype, self.shard = weights.device, weights.dtype, weights.shard
+        self.layers: list[DecoderLayer] = []
+        if not weights.has_decoder:
+            return
+
         body = weights / self.prefix
-        embedding = body.borrow("embed_tokens.weight", self.vocab_size + self.num_extra_tokens, width)
+        cut = (body / "layers").cut(self.shard.cuts(config.num_key_value_heads))
+        builders: list[Any] = [partial(self._layer, config, cut / n, n) for n in range(config.num_hidden_layers)]
+        if self.shard.rank == 0:  # the others are given their inputs, and sample nothing
+            builders.insert(0, partial(self._load_ends, checkpoint, weights))
+        self.layers = weights.build_all(builders)[-config.num_hidden_layers :]
+        self.norm = Norm(body / "norm", width, config.rms_norm_eps)
+
+    def _load_ends(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        width, num_tokens = self.hidden_size, self.vocab_size + self.num_extra_tokens
+        embedding = (weights / self.prefix).borrow("embed_tokens.weight", num_tokens, width)
         narrower = min(weights.dtype, embedding.dtype, key=lambda dtype: dtype.itemsize)
         self.embedding = embedding.to(narrower, copy=embedding.is_cpu)
-        self.dtype = weights.dtype
         if "lm_head.weight" not in weights and getattr(checkpoint.config, "tie_word_embeddings", False):
-            head = partial(prepare_product, self.embedding[: self.vocab_size], None, weights.dtype, few_rows=True)
+            self.head = prepare_product(self.embedding[: self.vocab_size], None, weights.dtype, few_rows=True)
         else:
-            head = partial(linear, weights, width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
-        layers = [partial(self._layer, config, body / "layers" / n, n) for n in range(config.num_hidden_layers)]
-        parts: list[Any] = weights.build_all([head, *layers])
-        self.head: Product = parts[0]
-        self.layers: list[DecoderLayer] = parts[1:]
-        self.norm = Norm(body / "norm", width, config.rms_norm_eps)
+            self.head = linear(weights, width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
 
     def _layer(self, config: Any, weights: Weights, index: int) -> DecoderLayer:
         attention = self._self_attention(config, weights / "self_attn", index)
@@ -71,16 +80,16 @@ class Decoder(Model):
     def _self_attention(self, config: Any, weights: Weights, cache_index: int) -> Attention:
         bias = getattr(config, "attention_bias", False)
         return SelfAttention(
-            weights, cache_index, config.hidden_size, config.num_attention_heads, config.num_key_value_heads,
-            self.head_size, qkv_bias=self.qkv_bias or bias, out_bias=bias,
+            weights, cache_index, config.hidden_size, self.shard.share_of("heads", config.num_attention_heads),
+            self.shard.kv_heads(config.num_key_value_heads), self.head_size,
+            qkv_bias=self.qkv_bias or bias, out_bias=bias,
             head_norm_eps=config.rms_norm_eps if self.head_norm else None,
         )  # fmt: skip
 
     def _feed_forward(self, config: Any, weights: Weights, index: int) -> FeedForward:
         bias = getattr(config, "mlp_bias", False)
-        mlp = GatedMLP(
-            weights, config.hidden_size, config.intermediate_size, config.hidden_act, bias=bias, few_rows=True
-        )
+        inner = self.shard.share_of("intermediate_size", config.intermediate_size)
+        mlp = GatedMLP(weights, config.hidden_size, inner, config.hidden_act, bias=bias, few_rows=True)
         return lambda x, _: mlp(x)
 
     @property
@@ -110,8 +119,8 @@ class Decoder(Model):
         inputs, *features = batch.inputs.split(self.hidden_size, 1)
         stream, delta = inputs.clone(memory_format=torch.contiguous_format), None  # a norm adds the branch before it
         for index, layer in enumerate(self.layers):
-            delta = layer.attention(layer.attention_norm(stream, delta), rotation, batch)
-            delta = layer.mlp(layer.mlp_norm(stream, delta), batch)
+            delta = self.shard.sum(layer.attention(layer.attention_norm(stream, delta), rotation, batch))
+            delta = self.shard.sum(layer.mlp(layer.mlp_norm(stream, delta), batch))
             if index < len(features):
                 delta += features[index]
         return self.norm(stream, delta)

@@ -48,6 +48,8 @@ class Ming(Decoder):
             if (found := getattr(config.text_config, name, value)) != value:
                 raise ValueError(f"{checkpoint.name} has a {name} of {found!r}; only {value!r} is supported.")
         super().__init__(checkpoint, weights)
+        if not weights.has_towers:
+            return
         width, vision, audio = self.hidden_size, config.vision_config, config.audio_config.whisper_encoder_config
         self.scaler = PixelScaler(checkpoint.image_settings, CLIP_COLOURS, weights)
         self.tower = Qwen3Tower(vision, weights / "vision")
@@ -65,7 +67,7 @@ class Ming(Decoder):
             scale=getattr(config, "routed_scaling_factor", 2.5),
             num_groups=config.n_group, num_kept_groups=config.topk_group,
         )  # fmt: skip
-        width, inner = config.hidden_size, config.moe_intermediate_size
+        width, inner = config.hidden_size, self.shard.share_of("moe_intermediate_size", config.moe_intermediate_size)
         shared_width = inner * config.num_shared_experts
         shared = GatedMLP(weights / "shared_experts", width, shared_width, "silu", bias=False, few_rows=True)
         return Experts(weights, width, inner, Router(weights, width, rule, ROUTERS, "expert_bias"), shared)

@@ -134,16 +134,19 @@ def tower_taps(checkpoint: Checkpoint) -> list[int]:
 class Mllama(Decoder):
     prefix = "language_model.model"
     num_extra_tokens = 8
+    can_shard = False
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(checkpoint, weights)
         vision = checkpoint.config.vision_config
         self.cross = [layer.attention for layer in self.layers if isinstance(layer.attention, GatedCrossAttention)]
-        self.num_cross_layers = len(self.cross)
-        self.cache_shape = len(self.layers) - len(self.cross), *self.cache_shape[1:]
+        self.num_cross_layers = len(checkpoint.config.text_config.cross_attention_layers)
+        self.cache_shape = self.cache_shape[0] - self.num_cross_layers, *self.cache_shape[1:]
         if not 0 < self.num_cross_layers <= self.cache_shape[0]:
             raise ValueError(f"{checkpoint.name} must have some cross-attention layers, and no more than its others.")
-        self.device, self.tile_size = weights.device, vision.image_size
+        if not weights.has_towers:
+            return
+        self.tile_size = vision.image_size
         self.scaler = PixelScaler(checkpoint.image_settings, CLIP_COLOURS, weights)
         self.tower = MllamaTower(vision, weights / "vision_model", tower_taps(checkpoint))
         self.project = linear(weights, vision.vision_output_dim, {"multi_modal_projector": self.hidden_size}, bias=True)

@@ -21,8 +21,8 @@ class Qwen3Moe(Qwen3):
         if config.hidden_act != "silu":
             raise ValueError(f"hidden_act is {config.hidden_act!r}, but experts support only 'silu'.")
         rule = Rule(config.num_experts, config.num_experts_per_tok, normalise=getattr(config, "norm_topk_prob", True))
-        width = config.hidden_size
-        return Experts(weights, width, config.moe_intermediate_size, Router(weights, width, rule))
+        width, inner = config.hidden_size, self.shard.share_of("moe_intermediate_size", config.moe_intermediate_size)
+        return Experts(weights, width, inner, Router(weights, width, rule))
 
 
 class Qwen3VLMoe(Qwen3VL, Qwen3Moe):

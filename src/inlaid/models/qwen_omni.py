@@ -30,7 +30,8 @@ class Qwen3Omni(Qwen3VLMoe):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(checkpoint, weights)
-        self.audio_tower = QwenAudioTower(checkpoint.config.audio_config, weights / "audio_tower")
+        if weights.has_towers:
+            self.audio_tower = QwenAudioTower(checkpoint.config.audio_config, weights / "audio_tower")
 
     @staticmethod
     def adapt(checkpoint: Checkpoint) -> None:

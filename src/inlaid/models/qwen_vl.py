@@ -21,12 +21,14 @@ class _QwenVL(Decoder):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(checkpoint, weights)
+        self.row_width *= 1 + len(getattr(checkpoint.config.vision_config, "deepstack_visual_indexes", ()))
+        if not weights.has_towers:
+            return
         self.scalers = {
             Modality.IMAGE: PixelScaler(checkpoint.image_settings, CLIP_COLOURS, weights),
             Modality.VIDEO: PixelScaler(checkpoint.video_settings, self.video_colours, weights),
         }
         self.tower = self.tower_class(checkpoint.config.vision_config, weights / "visual")
-        self.row_width *= 1 + len(self.tower.taps)
 
     @classmethod
     def video_reader(cls, checkpoint: Checkpoint) -> Reader:

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import torch
 
 from inlaid.config import EngineConfig
+from inlaid.layers.shard import Shard
 from inlaid.layers.weights import Weights
 from inlaid.models.base import Model
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.decoder import Decoder
 from inlaid.models.ming import Ming
 from inlaid.models.mllama import Mllama
 from inlaid.models.qwen_moe import Qwen3Moe, Qwen3VLMoe
@@ -111,9 +113,15 @@ def choose_dtype(name: Any, checkpoint: Checkpoint, device: torch.device) -> tor
     return dtype
 
 
-def load_model(checkpoint: Checkpoint, config: EngineConfig, device: torch.device, dtype: torch.dtype) -> Model:
-    family = find_family(checkpoint, config)
-    weights = Weights(None if config.load_format == "dummy" else family.tensor_readers(checkpoint), device, dtype)
+def load_model(
+    checkpoint: Checkpoint, config: EngineConfig, device: torch.device, dtype: torch.dtype, shard: Shard | None = None
+) -> Model:
+    family, shard = find_family(checkpoint, config), shard or Shard()
+    if shard.size > 1 and not (family.can_shard and family.forward is Decoder.forward):
+        raise ValueError(f"tensor_parallel_size must be 1 for {family.__name__}, whose layers can't be shared out.")
+    readers = None if config.load_format == "dummy" else family.tensor_readers(checkpoint)
+    has_towers, has_decoder = config.has_towers and shard.rank == 0, config.role != "encoder"
+    weights = Weights(readers, device, dtype, has_towers=has_towers, has_decoder=has_decoder, shard=shard)
     model = family(checkpoint, weights)
     weights.check_all_taken()
     return model

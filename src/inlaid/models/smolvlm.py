@@ -25,7 +25,9 @@ class SmolVLM(Decoder):
         if (decoder := config.text_config.model_type) != "llama":
             raise ValueError(f"{checkpoint.name} has a {decoder} decoder; only llama is supported.")
         super().__init__(checkpoint, weights)
-        self.device, self.shuffle = weights.device, config.scale_factor
+        if not weights.has_towers:
+            return
+        self.shuffle = config.scale_factor
         self.scalers = {
             Modality.IMAGE: PixelScaler(checkpoint.image_settings, PLAIN_COLOURS, weights),
             Modality.VIDEO: PixelScaler(checkpoint.video_settings, PLAIN_COLOURS, weights),

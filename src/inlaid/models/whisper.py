@@ -87,15 +87,21 @@ class Whisper(Model):
         width, body = config.d_model, weights / "model.decoder"
         self.head_size, self.num_cross_layers = width // config.decoder_attention_heads, config.decoder_layers
         self.cache_shape = config.decoder_layers, 2 * config.decoder_attention_heads, self.head_size
+        self.device, self.dtype = weights.device, weights.dtype
+        if weights.has_towers:
+            shape = BlockShape(
+                width, config.encoder_ffn_dim, config.encoder_attention_heads, config.activation_function
+            )
+            sizes = config.num_mel_bins, config.encoder_layers, config.max_source_positions
+            self.tower = WhisperTower(weights / "model.encoder", shape, *sizes)
+        if not weights.has_decoder:
+            return
         self.embedding = body.take("embed_tokens.weight", self.vocab_size, width)
         self.places = body.take("embed_positions.weight", self.max_positions, width)
         self.layers = (body / "layers").numbered(config.decoder_layers, partial(WhisperLayer, config))
         self.norm = Norm(body / "layer_norm", width, NORM_EPS, centred=True)
         head = weights.take("proj_out.weight", self.vocab_size, width) if "proj_out.weight" in weights else None
         self.head = prepare_product(self.embedding if head is None else head, None, weights.dtype, few_rows=True)
-        shape = BlockShape(width, config.encoder_ffn_dim, config.encoder_attention_heads, config.activation_function)
-        sizes = config.num_mel_bins, config.encoder_layers, config.max_source_positions
-        self.tower = WhisperTower(weights / "model.encoder", shape, *sizes)
 
     @classmethod
     def readers(cls, checkpoint: Checkpoint) -> dict[str, Reader]:
@@ -106,7 +112,7 @@ class Whisper(Model):
         return type(self).forward is not Whisper.forward
 
     def pixel_values(self, items: Sequence[Media]) -> Tensor:
-        return torch.stack([to_device(item.data, self.places.device) for item in items]).to(self.places.dtype).mT
+        return torch.stack([to_device(item.data, self.device) for item in items]).to(self.dtype).mT
 
     def encode(self, items: Sequence[Media]) -> Tensor:
         return self.tower(self.pixel_values(items).mT.unbind())

@@ -22,13 +22,11 @@ class KVCache:
         whole = torch.empty((num_layers, num_slots, *heads), device=device, dtype=dtype)
         fold = capacity.cross_page_rows // capacity.page_size
         self.folding = Folding(capacity.page_size, fold, num_slots)
-        self.layers = whole.unbind()
+        self.layers, self.by_page = whole.unbind(), whole.view(num_layers, capacity.num_pages + 1, -1)
         self.cross = [whole[n * fold : (n + 1) * fold].flatten(0, 1) for n in range(model.num_cross_layers)]
 
     def clear(self, pages: Sequence[int]) -> None:
-        device_pages = to_device(np.array(pages, np.int64), self.layers[0].device)
-        for layer in self.layers:
-            layer.unflatten(0, (-1, self.folding.page_size)).index_fill_(0, device_pages, 0)
+        self.by_page.index_fill_(1, to_device(np.array(pages, np.int64), self.by_page.device), 0)
 
     def write_cross(self, keys: Iterable[Tensor], items: Sequence[Media], pages: Mapping[bytes, Sequence[int]]) -> None:
         """`keys` has a tensor for each cross layer, with the items' rows end to end."""

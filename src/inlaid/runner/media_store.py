@@ -1,8 +1,11 @@
 """Runs the encoder and keeps its rows or, for an item that is attended to, puts its keys in the KV cache."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from inlaid.kernels.backend import to_device
@@ -12,6 +15,32 @@ from inlaid.prompt import Media
 from inlaid.runner.kv_cache import KVCache
 
 CrossPages = Mapping[bytes, Sequence[int]]
+
+
+def run_towers(model: Model, items: Sequence[Media], like: Tensor) -> Tensor:
+    """The rows of items of one kind, end to end, with the width, dtype and device of `like`."""
+    if items[0].ticket:
+        return torch.cat([torch.as_tensor(item.data).to(like.device) for item in items])
+    if name := items[0].encoder:
+        return run_encoder(model.attached[name], items, model.hidden_size, like)
+    return model.encode(items)
+
+
+def encode_apart(items: Sequence[Media], encode: Callable[[Sequence[Media]], None]) -> dict[bytes, str]:
+    """In one call for each kind of item. Returns, by key, why any failed; the rest are unharmed."""
+    kinds = defaultdict(list)
+    for item in items:
+        kinds[item.label, bool(item.ticket)].append(item)
+    failures, groups = {}, list(kinds.values())
+    for group in groups:
+        try:
+            encode(group)
+        except Exception as error:
+            if len(group) > 1:
+                groups += ([item] for item in group)
+            else:
+                failures[group[0].key] = f"{type(error).__name__}: {error}"
+    return failures
 
 
 class MediaStore:
@@ -27,31 +56,20 @@ class MediaStore:
         self._free = np.concatenate([*(self.places.pop(key) for key in keys), self._free])
 
     def encode(self, items: Sequence[Media], pages: CrossPages) -> dict[bytes, str]:
-        """Encode the items, in one call for each modality. Returns, by key, why any failed; the rest are unharmed."""
-        groups = [[item for item in items if item.label == label] for label in dict.fromkeys(i.label for i in items)]
-        return {key: reason for group in groups for key, reason in self._try(group, pages).items()}
+        """Returns, by key, why any failed."""
+        failures = encode_apart(items, partial(self._keep, pages))
+        for key in (
+            failures.keys() & pages.keys()
+        ):  # the step still runs, and a NaN would spread to rows that others share
+            self._cache.clear(pages[key])
+        return failures
 
     def run(self, items: Sequence[Media]) -> Tensor:
-        if name := items[0].encoder:
-            return run_encoder(self._model.attached[name], items, self._model.hidden_size, self.rows)
-        return self._model.encode(items)
+        return run_towers(self._model, items, self.rows)
 
-    def _try(self, items: Sequence[Media], pages: CrossPages) -> dict[bytes, str]:
-        try:
-            if items[0].key in pages:
-                self._cache.write_cross(self._model.cross_keys(self.run(items)), items, pages)
-            else:
-                self._encode(items)
-            return {}
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-        if len(items) == 1:
-            if items[0].key in pages:  # its step still runs, and a NaN there would spread to rows that others share
-                self._cache.clear(pages[items[0].key])
-            return {items[0].key: reason}
-        return {key: reason for item in items for key, reason in self._try([item], pages).items()}
-
-    def _encode(self, items: Sequence[Media]) -> None:
+    def _keep(self, pages: CrossPages, items: Sequence[Media]) -> None:
+        if items[0].key in pages:
+            return self._cache.write_cross(self._model.cross_keys(self.run(items)), items, pages)
         num_rows = sum(item.num_rows for item in items)
         self.rows.index_copy_(0, to_device(self._free[:num_rows], self.rows.device), self.run(items))
         for item in items:

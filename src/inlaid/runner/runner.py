@@ -67,7 +67,7 @@ class Runner:
         if step.drop:
             self.store.drop(step.drop)
         launched = LaunchedStep(step.chunks, self.store.encode(step.encode, step.cross_pages) if step.encode else {})
-        if not step.chunks:  # its first row sees more items than one step may encode
+        if not step.chunks:  # its pages are being loaded, or its first row sees more items than one step may encode
             for admission in step.admitted:
                 self.sampler.admit(admission)
             return launched

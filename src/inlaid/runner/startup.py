@@ -42,8 +42,8 @@ def gpu_budget(device: torch.device, utilization: float) -> int:
 def start_runner(
     model: Model, readers: Readers, config: EngineConfig, device: torch.device, dtype: torch.dtype, budget: int
 ) -> tuple[Runner, Capacity]:
-    capacity = _capacity_without_pages(model, readers, config, device)
-    largest = _largest_calls(readers, capacity) if device.type == "cuda" else []
+    capacity = capacity_without_pages(model, readers, config, device)
+    largest = largest_calls(readers, capacity) if device.type == "cuda" and config.has_towers else []
     if device.type == "cuda":
         resting_bytes, step_bytes = _measure_memory(model, capacity, device, dtype, largest)
         free_bytes = budget - resting_bytes - step_bytes - GPU_HEADROOM
@@ -59,7 +59,7 @@ def start_runner(
 
     runner = Runner(model, capacity, device, dtype)
     if device.type == "cuda":
-        if not config.enforce_eager and uses_triton(device):
+        if not config.enforce_eager and config.tensor_parallel_size == 1 and uses_triton(device):
             runner.graphs = DecodeGraphs(model, runner.builder, capacity)
         # The allocator keeps this one block and carves every step from it. Left alone, it keeps a block of each size.
         torch.empty(step_bytes, dtype=torch.uint8, device=device)
@@ -67,7 +67,7 @@ def start_runner(
     return runner, capacity
 
 
-def _capacity_without_pages(model: Model, readers: Readers, config: EngineConfig, device: torch.device) -> Capacity:
+def capacity_without_pages(model: Model, readers: Readers, config: EngineConfig, device: torch.device) -> Capacity:
     if (config.max_model_len or 0) > model.max_positions:
         raise ValueError(f"max_model_len is {config.max_model_len}, but the model has {model.max_positions} positions.")
     max_item_patches = config.max_encoder_patches
@@ -76,20 +76,21 @@ def _capacity_without_pages(model: Model, readers: Readers, config: EngineConfig
         if isinstance(reader, ImageReader):
             max_item_patches = max(max_item_patches, reader.max_patches(options))
     max_item_patches = max([max_item_patches, *(reader.most_attended_rows for reader in readers.values())])
+    inlays_rows = config.role != "decode" and any(not each.most_attended_rows for each in readers.values())
     return Capacity(
         max_model_len=config.max_model_len or model.max_positions,
         max_num_seqs=config.max_num_seqs,
         max_step_tokens=config.max_num_batched_tokens or (8192 if device.type == "cuda" else 2048),
         max_step_patches=config.max_encoder_patches,
         max_item_patches=max_item_patches,
-        num_media_rows=config.encoder_cache_tokens * any(not each.most_attended_rows for each in readers.values()),
+        num_media_rows=config.encoder_cache_tokens * inlays_rows,
         num_pages=0,
         page_size=config.block_size,
         cross_page_rows=model.num_cross_layers and model.cache_shape[0] // model.num_cross_layers * config.block_size,
     )
 
 
-def _largest_calls(readers: Readers, capacity: Capacity) -> list[list[Media]]:
+def largest_calls(readers: Readers, capacity: Capacity) -> list[list[Media]]:
     """The heaviest call of each encoder. A slice of video costs no more than an image."""
     calls = []
     for reader in readers.values():

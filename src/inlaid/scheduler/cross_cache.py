@@ -63,13 +63,28 @@ class CrossCache:
             if view.start < end and (key := view.media.key) in holding.unfilled:
                 if not self._encoder.fill_pages(view.media, holding.pages[key]):
                     return max(view.start, request.num_computed)
-                holding.unfilled.remove(key)
-                for page, page_key in zip(holding.pages[key], self._keys(view.media), strict=True):
-                    self._pool.publish(page, page_key)
+                self._publish(holding, view.media)
         return end
+
+    def seen_last(self, request: Request) -> list[int]:
+        """The pages of the items that generated tokens see."""
+        views, pages = request.prompt.views, self.held[request.id].pages
+        keys = dict.fromkeys(view.media.key for view in views[views[-1].since if views else 0 :])
+        return [page for key in keys for page in pages[key]]
+
+    def publish_unfilled(self, request: Request) -> None:
+        """They have been loaded."""
+        for view in request.prompt.views:
+            if view.media.key in self.held[request.id].unfilled:
+                self._publish(self.held[request.id], view.media)
 
     def release(self, request: Request) -> None:
         self._pool.release(self.held.pop(request.id).all_pages())
+
+    def _publish(self, holding: Holding, media: Media) -> None:
+        holding.unfilled.remove(media.key)
+        for page, page_key in zip(holding.pages[media.key], self._keys(media), strict=True):
+            self._pool.publish(page, page_key)
 
     def _keys(self, media: Media) -> Sequence[bytes]:
         return [media.key + index.to_bytes(4) for index in range(self._capacity.count_cross_pages(media.num_rows))]

@@ -22,6 +22,9 @@ class Scheduler:
         self.cross = CrossCache(self.pages, self.media, capacity)
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.running: dict[int, Request] = {}  # oldest first
+        # For the engine to do before it launches the step: pages to copy out, and pages to fill.
+        self.saves: list[tuple[Request, list[int]]] = []
+        self.loads: list[tuple[Request, dict[int, int]]] = []
         self.num_preemptions = self._num_tokens_sought = self._num_tokens_found = 0
         self._num_items_sought = self._num_items_found = 0
         self._reuse_prefixes = reuse_prefixes
@@ -57,6 +60,8 @@ class Scheduler:
                 continue  # its last token is on the way
             elif not self._find_room(request):
                 break
+            if request.loading is not None:
+                continue
             end = self._reach(request, budget)
             if end > request.num_computed:
                 budget -= end - request.num_computed
@@ -76,7 +81,19 @@ class Scheduler:
         if self.waiting.pop(request.id, None) is None:
             self._release(request)
 
+    def state_pages(self, request: Request, num_tokens: int) -> list[int]:
+        """All that a sequence needs to go on from there, in an order that every worker agrees on."""
+        return [*request.pages[: -(-num_tokens // self.capacity.page_size)], *self.cross.seen_last(request)]
+
+    def finish_loading(self, request: Request) -> None:
+        request.num_computed, request.loading = request.num_stored, None
+        self.cross.publish_unfilled(request)
+        self._publish_pages(request)
+
     def preempt(self, request: Request) -> None:
+        if request.num_stored and request.loading is None:
+            request.num_stored = request.num_computed
+            self.saves.append((request, self.state_pages(request, request.num_computed)))
         self._release(request)
         self.waiting[request.id] = request
         self.waiting.move_to_end(request.id, last=False)
@@ -116,7 +133,7 @@ class Scheduler:
         page_size = self.capacity.page_size
         cached = self._find_cached(request)
         num_new_pages = -(-request.num_tokens // page_size) - len(cached)
-        holding = self.cross.find(request, len(cached) * page_size)
+        holding = self.cross.find(request, request.num_stored or len(cached) * page_size)
         found = cached + holding.all_pages()
         # Leave a page for each running sequence, or this one would soon be preempted.
         if (
@@ -133,6 +150,10 @@ class Scheduler:
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed
             self._count_lookups(request, holding)
+        if request.num_stored:
+            present, needed = set(found), self.state_pages(request, request.num_stored)
+            request.loading = {index: page for index, page in enumerate(needed) if page not in present}
+            self.loads.append((request, request.loading))
         request.row = self._free_rows.pop()
         self.running[request.id] = self.waiting.pop(request.id)
         output_ids: Sequence[int] = request.token_ids[request.num_prompt_tokens :]
@@ -205,4 +226,4 @@ class Scheduler:
         self.cross.release(request)  # last, so that they are evicted last: they cost the most to make again
         self._free_rows.append(request.row)
         del self.running[request.id], request.pages[:]
-        request.row, request.num_computed = None, 0
+        request.row, request.num_computed, request.loading = None, 0, None

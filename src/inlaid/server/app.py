@@ -13,8 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from inlaid.server import schema
-from inlaid.server.exchange import TOKENIZE, Exchange, Gate, json_response
-from inlaid.server.service import CHAT, COMPLETIONS, Service, problem
+from inlaid.server.backend import CHAT, COMPLETIONS, TOKENIZE, Backend
+from inlaid.server.exchange import Exchange, Gate, json_response
+from inlaid.server.service import problem
 from inlaid.server.speech import TASK_OF_ROUTE, Speech
 
 BODIES: dict[str, type] = {CHAT: schema.Chat, COMPLETIONS: schema.Completion, TOKENIZE: schema.Tokenize}
@@ -27,7 +28,7 @@ PAGE_FILES = {
 PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; media-src blob:; base-uri 'none'; frame-ancestors 'none'"
 
 
-def make_app(service: Service, gate: Gate, api_key: str | None) -> FastAPI:
+def make_app(service: Backend, gate: Gate, api_key: str | None) -> FastAPI:
     app = FastAPI(title="Inlaid", version=_version(), docs_url=None, redoc_url=None)
     started = int(time.time())
 
@@ -49,14 +50,13 @@ def make_app(service: Service, gate: Gate, api_key: str | None) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     guarded = APIRouter(dependencies=[Depends(check_caller)])
 
     @guarded.get("/v1/models")
     async def models() -> Response:
-        card = {"id": service.name, "object": "model", "created": started, "owned_by": "inlaid"}
-        card |= {"max_model_len": service.max_model_len, "transcribes": service.transcribes}
+        card = await service.card() | {"object": "model", "created": started, "owned_by": "inlaid"}
         return json_response(200, {"object": "list", "data": [card]})
 
     for route, body in BODIES.items():
@@ -76,7 +76,7 @@ def make_app(service: Service, gate: Gate, api_key: str | None) -> FastAPI:
     return app
 
 
-def _poster(service: Service, gate: Gate, route: str) -> Any:
+def _poster(service: Backend, gate: Gate, route: str) -> Any:
     async def post() -> Response:
         return Exchange(service, gate, route)
 

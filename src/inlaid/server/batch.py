@@ -12,9 +12,10 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from inlaid.errors import InvalidRequest, brief
+from inlaid.server.backend import CHAT, COMPLETIONS
 from inlaid.server.batch_files import Line, Results, read_lines
 from inlaid.server.schema import decode_json
-from inlaid.server.service import CHAT, COMPLETIONS, Service, error_reply
+from inlaid.server.service import Service, error_reply
 
 
 def run_batch(load: Callable[[], Service], source: Path, target: Path, max_open: int) -> None:

@@ -10,10 +10,9 @@ import msgspec
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from inlaid.server.service import Service, error_reply, problem
-from inlaid.server.speech import TASK_OF_ROUTE
+from inlaid.server.backend import Backend
+from inlaid.server.service import error_reply, problem
 
-TOKENIZE = "/tokenize"
 BODY_PAUSE_SECONDS = 60
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -34,7 +33,7 @@ class Gate:
 
 
 class Exchange(Response):
-    def __init__(self, service: Service, gate: Gate, route: str) -> None:
+    def __init__(self, service: Backend, gate: Gate, route: str) -> None:
         super().__init__()
         self._service, self._gate, self._route = service, gate, route
         self._arrival, self._is_streaming = time.perf_counter(), False
@@ -78,7 +77,8 @@ class Exchange(Response):
 
     async def _answer(self, bodies: list[Any], scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            status, content = 200, await self._reply(bodies, scope)
+            content_type = dict(scope["headers"]).get(b"content-type", b"")
+            status, content = 200, await self._service.reply(self._route, bodies.pop(), content_type, self._arrival)
             if isinstance(content, AsyncGenerator):
                 return await self._stream(content, send)
         except Exception as error:
@@ -89,16 +89,6 @@ class Exchange(Response):
             await PlainTextResponse(content, headers={"x-content-type-options": "nosniff"})(scope, receive, send)
         else:
             await json_response(status, content)(scope, receive, send)
-
-    async def _reply(self, bodies: list[Any], scope: Scope) -> Any:
-        service = self._service
-        if self._route == TOKENIZE:
-            return await service.tokenize(bodies.pop())
-        if task := TASK_OF_ROUTE.get(self._route):
-            content_type = dict(scope["headers"]).get(b"content-type", b"")
-            return await service.hear(task, content_type, bodies.pop(), self._arrival)
-        job = await service.plan(self._route, bodies.pop())
-        return service.chunks(job, self._arrival) if job.body.stream else await service.whole(job, self._arrival)
 
     async def _stream(self, stream: AsyncGenerator[list[Any], None], send: Send) -> None:
         """The headers wait for the first token, so that a bad request still gets its own status."""

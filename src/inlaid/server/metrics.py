@@ -1,6 +1,6 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,6 +13,7 @@ GAUGES = {
     "num_requests_running": "Sequences in the batch.",
     "num_requests_waiting": "Sequences waiting for room.",
     "kv_cache_usage_perc": "The share of the KV cache in use, from 0 to 1.",
+    "num_leases": "Hand-offs that are being kept for another worker.",
 }
 COUNTS = {
     "num_preemptions": "Sequences that lost their place.",
@@ -20,13 +21,14 @@ COUNTS = {
     "prefix_cache_hits": "Prompt tokens found in the cache.",
     "mm_cache_queries": "Images and slices of video in admitted prompts.",
     "mm_cache_hits": "Those that needed no encoding.",
+    "handoff_pages_fetched": "Pages of the KV cache read from other workers.",
 }
 
 
 class Metrics(Collector):
     def __init__(self, model_name: str, stats: Callable[[], Stats]) -> None:
-        self._model_name, self._stats, self._registry = model_name, stats, CollectorRegistry()
-        self._registry.register(self)
+        self._model_name, self._stats, self.registry = model_name, stats, CollectorRegistry()
+        self.registry.register(self)
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, media included.")
         self.generation_tokens = self._counter("generation_tokens", "Generated tokens.")
         self.first_token = self._histogram("time_to_first_token_seconds", "From a request's arrival.")
@@ -34,7 +36,7 @@ class Metrics(Collector):
         self.whole_request = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         for name, value in self._stats()._asdict().items():
@@ -44,8 +46,25 @@ class Metrics(Collector):
             yield family
 
     def _counter(self, name: str, summary: str) -> Counter:
-        return Counter(f"inlaid:{name}", summary, ["model_name"], registry=self._registry).labels(self._model_name)
+        return Counter(f"inlaid:{name}", summary, ["model_name"], registry=self.registry).labels(self._model_name)
 
     def _histogram(self, name: str, summary: str) -> Histogram:
-        made = Histogram(f"inlaid:{name}", summary, ["model_name"], registry=self._registry, buckets=SECONDS)
+        made = Histogram(f"inlaid:{name}", summary, ["model_name"], registry=self.registry, buckets=SECONDS)
         return made.labels(self._model_name)
+
+
+class ByRole(Collector):
+    """Several workers' metrics, told apart by the label `role`."""
+
+    def __init__(self, workers: Mapping[str, Metrics]) -> None:
+        self._workers = workers
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for role, metrics in self._workers.items():
+            for family in metrics.registry.collect():
+                samples, family.samples = family.samples, []
+                merged.setdefault(family.name, family).samples += [
+                    sample._replace(labels={**sample.labels, "role": role}) for sample in samples
+                ]
+        yield from merged.values()

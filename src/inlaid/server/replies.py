@@ -27,6 +27,7 @@ class Reply(ABC):
         self.extras: Json = {}  # fields that go beside `usage`
         self._prompts: dict[int, tuple[int, int]] = {}  # tokens, and cached tokens
         self._num_generated = 0
+        self._handoff: Json = {}
         self._begun: set[int] = set()
         self._ended: set[int] = set()
 
@@ -44,6 +45,8 @@ class Reply(ABC):
                 self._begun.add(index)
                 if answer.finish_reason:
                     self._ended.add(index)
+        if output.disaggregated_params is not None:  # where TensorRT-LLM's clients look for it
+            self._handoff = {"disaggregated_params": output.disaggregated_params.to_dict()}
         return choices
 
     def chunk(self, choices: Sequence[Json], *, with_usage: bool) -> Json:
@@ -56,6 +59,7 @@ class Reply(ABC):
             index = choice.pop("index")
             _add_up(totals.setdefault(index, {"index": index}), choice)
         finished = [self._finished(totals[index]) for index in sorted(totals)]
+        finished[0] |= self._handoff
         return {**self._head, "object": self.whole_object, "choices": finished, **self._usage()}
 
     @abstractmethod

@@ -7,19 +7,20 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 import uvicorn
 
 from inlaid.errors import EngineError
 from inlaid.server.app import make_app
+from inlaid.server.backend import Backend
 from inlaid.server.exchange import Gate
-from inlaid.server.service import Service
 
 LAST_WORDS_SECONDS = 2  # for which `/health` says that the engine has died
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, service: Backend, drain_seconds: float) -> None:
         super().__init__(config)
         self._service, self._drain_seconds = service, drain_seconds
         self._last_alive = time.monotonic()
@@ -39,12 +40,12 @@ class _Server(uvicorn.Server):
 
 
 def run_server(
-    load: Callable[[], Service], host: str, port: int, gate: Gate, api_key: str | None, drain_seconds: int
+    load: Callable[[], Backend], name: str, host: str, port: int, gate: Gate, api_key: str | None, drain_seconds: int
 ) -> None:
     """Returns after a signal, and raises if the engine dies."""
     listener = _bind(host, port)  # first, so that a port in use doesn't cost a model's loading
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has drained
-    with listener, load() as service:
+    with listener, closing(load()) as service:
         config = uvicorn.Config(
             make_app(service, gate, api_key),
             log_level="warning",
@@ -58,7 +59,7 @@ def run_server(
         gc.freeze()  # or each full collection would hold up the event loop for the million objects made so far
         listener.listen(config.backlog)
         print(
-            f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}",
+            f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}",
             flush=True,
         )
         try:

@@ -76,6 +76,7 @@ class Generation(Body, Sampled):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     return_spans: bool = False
+    disaggregated_params: dict[str, Any] | None = None
 
 
 class Function(BaseModel):

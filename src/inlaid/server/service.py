@@ -13,6 +13,7 @@ import numpy as np
 
 from inlaid.async_llm import AsyncLLM
 from inlaid.config import Access, EngineConfig
+from inlaid.disaggregated_params import CONTEXT_ONLY, DisaggregatedParams
 from inlaid.engine_host import EngineHost
 from inlaid.engine_process import EngineProcess
 from inlaid.errors import EngineError, InvalidRequest, Naming, brief, without_frames
@@ -24,11 +25,10 @@ from inlaid.outputs import RequestOutput, Transcription
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import SamplingParams
 from inlaid.server import schema, speech
+from inlaid.server.backend import CHAT, TOKENIZE, Chunks
 from inlaid.server.markup import END_CALL, MarkupParser, call_grammar
 from inlaid.server.metrics import Metrics
 from inlaid.server.replies import ChatReply, CompletionReply, Json, Reply
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
 class UnknownModel(InvalidRequest):
@@ -49,7 +49,7 @@ class Service(AsyncLLM):
         # Few, since parsing holds the interpreter lock, and each thread that wants it delays the event loop.
         self._parsers = ThreadPoolExecutor(2, thread_name_prefix="inlaid-parser")
         self.metrics = Metrics(name, lambda: self._host.stats)
-        self.max_model_len, self.transcribes = self._capacity.max_model_len, self._transcriber is not None
+        self.max_model_len = self._capacity.max_model_len
         self._may_think = THINKING_TAGS[0] in self._vocabulary.added_spellings
 
     def _start_engine(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineHost:
@@ -58,6 +58,22 @@ class Service(AsyncLLM):
     @property
     def stop_reason(self) -> str | None:
         return self._host.stop_reason
+
+    async def card(self) -> Json:
+        return {"id": self.name, "max_model_len": self.max_model_len, "transcribes": self._transcriber is not None}
+
+    def render_metrics(self) -> bytes:
+        return self.metrics.render()
+
+    async def reply(self, route: str, body: Any, content_type: bytes, arrival: float) -> Json | str | Chunks:
+        bodies = [body]  # so that this frame doesn't hold its media while it is answered
+        del body
+        if route == TOKENIZE:
+            return await self.tokenize(bodies.pop())
+        if task := speech.TASK_OF_ROUTE.get(route):
+            return await self.hear(task, content_type, bodies.pop(), arrival)
+        job = await self.plan(route, bodies.pop())
+        return self.chunks(job, arrival) if job.body.stream else await self.whole(job, arrival)
 
     async def plan(self, route: str, body: Any) -> Job:
         return await self._off_loop(partial(self._plan_chat if route == CHAT else self._plan_completion, body))
@@ -68,9 +84,7 @@ class Service(AsyncLLM):
         token_ids = prompt.token_ids.tolist()
         return {"count": len(prompt), "max_model_len": self.max_model_len, "tokens": token_ids, "spans": _spans(prompt)}
 
-    async def hear(
-        self, task: str, content_type: bytes, body: bytes, arrival: float
-    ) -> Json | str | AsyncGenerator[list[Json], None]:
+    async def hear(self, task: str, content_type: bytes, body: bytes, arrival: float) -> Json | str | Chunks:
         """A form's reply, or its stream of events."""
         form = await self._off_loop(partial(speech.parse_form, content_type, body))
         del body
@@ -138,6 +152,16 @@ class Service(AsyncLLM):
         self._check_model(body.model)
         return body
 
+    def _handoff(self, body: schema.Generation, num_prompts: int) -> DisaggregatedParams | None:
+        given = body.disaggregated_params
+        handoff = None if given is None else DisaggregatedParams.from_dict(given)
+        hands_off = self._role == "encoder" or (handoff and handoff.request_type == CONTEXT_ONLY)
+        if hands_off and body.stream:
+            raise InvalidRequest("A reply that carries a hand-off can't be streamed.")
+        if (hands_off or handoff) and num_prompts > 1:
+            raise InvalidRequest("A hand-off is for one prompt, and this request has several.")
+        return handoff
+
     def _check_model(self, name: str | None) -> None:
         if name not in (None, "", self.name):
             raise UnknownModel(f"The model {brief(name)} isn't served here. This server has {self.name!r}.")
@@ -159,14 +183,15 @@ class Service(AsyncLLM):
         reply = ChatReply(
             self.name, body.top_logprobs, self._vocabulary.bytes_of, partial(self._parser, bool(functions))
         )
-        builders = [partial(_noting_spans, self._conversation(body), reply, body.return_spans)]
+        build = partial(self._conversation(body), handoff=self._handoff(body, 1))
+        builders = [partial(_noting_spans, build, reply, body.return_spans)]
         return Job(body.model_copy(update={"messages": []}), [*builders], _params(body, structure, **own), reply)
 
     def _parser(self, may_call: bool, output: RequestOutput) -> MarkupParser:
         is_thinking = self._factory.grammars.is_thinking(np.array(output.prompt_token_ids[-8:]))
         return MarkupParser(may_think=self._may_think, is_thinking=is_thinking, may_call=may_call)
 
-    def _conversation(self, body: schema.Conversation) -> Callable[[], Prompt]:
+    def _conversation(self, body: schema.Conversation) -> Callable[..., Prompt]:
         flags = body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
         return partial(
             self._intake.from_chat,
@@ -206,7 +231,7 @@ class Service(AsyncLLM):
         builders = [
             partial(
                 _noting_spans,
-                partial(self._intake.from_prompt, prompt | shared),
+                partial(self._intake.from_prompt, prompt | shared, self._handoff(body, len(prompts))),
                 reply,
                 body.return_spans and not index,
             )

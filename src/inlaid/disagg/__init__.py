@@ -1,0 +1,1 @@
+"""Hand-offs between workers: signed messages, and leases on what they point to. Internal."""

@@ -1,0 +1,129 @@
+"""Reads what other workers have lent, on threads of its own."""
+
+import contextlib
+import os
+import select
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inlaid import wire
+from inlaid.disagg import channels
+from inlaid.disagg.channels import CHANNELS, Channel, beside_the_engine
+from inlaid.disagg.link import Address, Ticket, connect, release
+from inlaid.errors import EngineError
+
+NUM_TRANSFERS = 4
+
+
+class Borrower:
+    def __init__(self, transport: str, device: torch.device) -> None:
+        self._transport, self._device = transport, device
+        self._threads = ThreadPoolExecutor(NUM_TRANSFERS, thread_name_prefix="inlaid-borrower")
+        self._idle: dict[Address, list[Channel]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    def start(self, transfer: Callable[[], object], on_end: Callable[[str | None], None]) -> None:
+        """`on_end` is told why it failed, or None."""
+
+        def run() -> None:
+            failure = None
+            try:
+                with beside_the_engine(self._device):
+                    transfer()
+            except Exception as error:
+                failure = str(error) if isinstance(error, EngineError) else f"A hand-off failed: {error!r}"
+            on_end(failure)
+
+        self._threads.submit(run)
+
+    def read(self, ticket: bytes, name: bytes, indices: np.ndarray, unit: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Blocks of pages or rows, each like `unit` but for its middle axis, and good until the next."""
+        (lease_id, address), step = Ticket.of(ticket), max(1, channels.BLOCK_BYTES // unit.nbytes)
+        for first in range(0, len(indices), step):
+            with self._channel(address) as channel:
+                wire.send(channel.link, ("read", lease_id, name, indices[first : first + step]))
+                if (sent := wire.receive(channel.link)) is not None:
+                    block = channel.get(sent).to(self._device).view(unit.dtype)
+                    yield slice(first, first + step), block.view(len(unit), -1, unit.shape[2])
+            if sent is None:
+                raise EngineError("The hand-off has expired, or has been used or released.")
+
+    def release(self, ticket: bytes) -> None:
+        """Without waiting."""
+
+        def run() -> None:
+            lease_id, address = Ticket.of(ticket)
+            if not self._idle.get(address):
+                return release(ticket)
+            with contextlib.suppress(EngineError), self._channel(address) as channel:
+                wire.send(channel.link, ("release", lease_id))
+                wire.receive(channel.link)
+
+        with contextlib.suppress(RuntimeError):  # it is closing, and the lease will expire
+            self._threads.submit(run)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        for idle in self._idle.values():
+            for channel in idle:
+                channel.close()
+        self._idle.clear()
+
+    @contextlib.contextmanager
+    def _channel(self, address: Address) -> Iterator[Channel]:
+        try:
+            with contextlib.ExitStack() as on_failure:
+                channel = self._take_idle(address) or self._open(address)
+                on_failure.callback(channel.close)
+                try:
+                    yield channel
+                finally:
+                    if self._device.type == "cuda":  # its buffer is about to be written again, or unmapped
+                        torch.cuda.current_stream().synchronize()
+                on_failure.pop_all()
+        except (EOFError, OSError) as error:
+            reason = str(error) or "the connection closed"
+            raise EngineError(
+                f"The worker at {address.host} that holds the hand-off can't be read: {reason}."
+            ) from None
+        with self._lock:
+            self._idle[address].append(channel)
+
+    def _take_idle(self, address: Address) -> Channel | None:
+        with self._lock:
+            for other, idle in list(self._idle.items()):
+                for channel in [each for each in idle if _has_closed(each)]:  # its buffer would outlive its worker
+                    idle.remove(channel)
+                    channel.close()
+                if not idle:
+                    del self._idle[other]
+            return self._idle[address].pop() if address in self._idle else None
+
+    def _open(self, address: Address) -> Channel:
+        can_map = self._device.type == "cuda" and address.process_id != os.getpid()
+        best_first = [name for name in CHANNELS if name != "cuda_ipc" or can_map]
+        *earlier, last = best_first if self._transport == "auto" else [self._transport]
+        for name in earlier:
+            with contextlib.suppress(EOFError, OSError):
+                return self._open_as(name, address)
+        return self._open_as(last, address)
+
+    def _open_as(self, name: str, address: Address) -> Channel:
+        with contextlib.ExitStack() as on_failure:
+            link = on_failure.enter_context(connect(address, is_local=name != "tcp"))
+            wire.send(link, ("open", name))
+            channel = CHANNELS[name](link, self._device, is_lender=False)
+            on_failure.pop_all()
+        return channel
+
+
+def _has_closed(channel: Channel) -> bool:
+    poller = select.poll()
+    poller.register(channel.link, select.POLLIN)
+    return bool(poller.poll(0))

@@ -1,0 +1,104 @@
+"""The ways in which a connection carries a block of bytes. Each is opened by the lender, then by the borrower."""
+
+import mmap
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inlaid import wire
+from inlaid.disagg.cuda_ipc import SharedDeviceMemory
+
+BLOCK_BYTES = 2**27
+
+
+class Channel:
+    """As it stands, it sends the bytes down the connection itself."""
+
+    def __init__(self, link: socket.socket, device: torch.device, *, is_lender: bool) -> None:
+        self.link = link
+
+    def put(self, block: Tensor) -> Any:
+        """Returns what the other end's `get` needs."""
+        return block.cpu().numpy()
+
+    def get(self, sent: Any) -> Tensor:
+        """Good until the next `put`."""
+        return torch.from_numpy(sent)
+
+    def close(self) -> None:
+        self.link.close()
+
+
+class _Shared(Channel):
+    """One buffer for the connection's life, since mapping memory costs more than copying it."""
+
+    _buffer: Tensor
+
+    def put(self, block: Tensor) -> int:
+        self._buffer[: len(block)].copy_(block)
+        if self._buffer.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        return len(block)
+
+    def get(self, sent: int) -> Tensor:
+        return self._buffer[:sent]
+
+
+class SharedMemory(_Shared):
+    """It has no name, so the system frees it when both ends have gone, however they go."""
+
+    def __init__(self, link: socket.socket, device: torch.device, *, is_lender: bool) -> None:
+        super().__init__(link, device, is_lender=is_lender)
+        descriptors = [os.memfd_create("inlaid-handoff")] if is_lender else socket.recv_fds(link, 1, 1)[1]
+        if not descriptors:
+            raise EOFError
+        try:
+            if is_lender:
+                os.ftruncate(descriptors[0], BLOCK_BYTES)
+                socket.send_fds(link, [b"\0"], descriptors)
+            self._buffer = torch.frombuffer(mmap.mmap(descriptors[0], BLOCK_BYTES), dtype=torch.uint8)
+        finally:
+            os.close(descriptors[0])
+
+    def close(self) -> None:
+        del self._buffer
+        super().close()
+
+
+class CudaIpc(_Shared):
+    def __init__(self, link: socket.socket, device: torch.device, *, is_lender: bool) -> None:
+        super().__init__(link, device, is_lender=is_lender)
+        if device.type != "cuda":
+            raise OSError("CUDA IPC needs a GPU at both ends")
+        self._memory = SharedDeviceMemory(device, BLOCK_BYTES, None if is_lender else wire.receive(link))
+        self._buffer = torch.as_tensor(self._memory)
+        if is_lender:
+            try:
+                wire.send(link, self._memory.handle)
+            except OSError:
+                self._memory.close()
+                raise
+
+    def close(self) -> None:
+        self._memory.close()
+        super().close()
+
+
+CHANNELS: dict[str, type[Channel]] = {"cuda_ipc": CudaIpc, "shm": SharedMemory, "tcp": Channel}  # the fastest first
+
+
+@contextmanager
+def beside_the_engine(device: torch.device) -> Iterator[None]:
+    """On a stream of its own, so that copies overlap with steps. They have ended when it exits."""
+    stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    with torch.inference_mode(), torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            if stream is not None:
+                stream.synchronize()

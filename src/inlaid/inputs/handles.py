@@ -1,0 +1,46 @@
+"""What the intake does with a hand-off."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from inlaid.disagg.messages import EncodedItem
+from inlaid.errors import InvalidRequest
+from inlaid.inputs.forms import Part
+from inlaid.inputs.items import Item
+from inlaid.prompt import Prompt
+
+
+def with_stand_ins(prompt: Mapping[str, Any], encoded: Sequence[EncodedItem]) -> Mapping[str, Any]:
+    """A caller who has handles may leave the media out."""
+    if not encoded or prompt.get("multi_modal_data") or prompt.get("parts") is not None:
+        return prompt
+    media: dict[str, list[None]] = {}
+    for item in encoded:
+        media.setdefault(item.modality, []).append(None)
+    return {**prompt, "multi_modal_data": media}
+
+
+def with_handles(parts: Sequence[Part], encoded: Sequence[EncodedItem]) -> list[Part]:
+    """Each item that needs a tower takes the next handle in place of its content."""
+    wanted = [part.reader.name for part in parts if isinstance(part, Item) and part.reader and not part.is_encoded]
+    if wanted != (given := [item.modality for item in encoded]):
+        raise InvalidRequest(f"The prompt's items are {wanted}, but the handles are for {given}.")
+    handles = iter(encoded)
+    return [
+        part._replace(value=next(handles), uuid=None) if isinstance(part, Item) and part.needs_tower else part
+        for part in parts
+    ]
+
+
+def common_root(root_key: bytes, is_salted: bool, others: Sequence[bytes]) -> bytes:
+    """A hand-off stays with the tenant that it was made for."""
+    if len({*others, *[root_key] * is_salted}) > 1:
+        raise InvalidRequest("The hand-off was made with another cache_salt.")
+    return others[0] if others else root_key
+
+
+def check_same_tokens(given: Any, prompt: Prompt) -> None:
+    if given is not None and not np.array_equal(given, prompt.token_ids):
+        raise InvalidRequest("prompt_token_ids aren't those of the request that this hand-off came from.")

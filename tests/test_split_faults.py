@@ -1,0 +1,220 @@
+"""Whichever worker dies, and whenever a request is aborted, nothing hangs and nothing is left behind."""
+
+import asyncio
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from harness import assert_same, every_logprob, wait_until_idle
+from serving import CHAT, Server, media, user, wait_until
+from splits import Remote, decoded, passed_on, prefilled, stats, wait_for_baseline, workers
+from tiny import picture
+
+from inlaid import AsyncLLM, DisaggregatedParams, EngineError
+from inlaid.disagg import link
+from inlaid.disagg.lender import Lender
+from inlaid.encoder_engine import EncoderEngine
+from inlaid.runner.runner import Runner
+
+PARAMS = every_logprob(4)
+
+
+def num_shared_buffers():
+    return Path("/proc/self/maps").read_text().count("inlaid-handoff")
+
+
+class Barrier:
+    """Holds every call of a method until it is opened."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.reached, self.opened, method = threading.Event(), threading.Event(), getattr(owner, name)
+
+        def held(*arguments):
+            self.reached.set()
+            assert self.opened.wait(60)
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, held)
+
+
+def test_a_lease_is_released_or_expires(qwen_vl):
+    prompts, before = [qwen_vl.prompt(picture(index), "?") for index in range(2)], num_shared_buffers()
+    with workers(qwen_vl, "encoder", "prefill", "decode", lease_seconds=2) as (encoder, prefill, decode):
+        encoded = encoder.generate(prompts * 2)
+        contexts = prefilled(prefill, prompts, PARAMS, encoded[:2])
+        wait_until(lambda: (stats(encoder).num_leases, stats(prefill).num_leases) == (2, 2))
+        for _ in range(2):
+            decode.release(contexts[0].disaggregated_params)
+        wait_until(lambda: stats(prefill).num_leases == 1)
+        wait_for_baseline(encoder, prefill)
+        for failure in decoded(decode, contexts, PARAMS, return_exceptions=True):
+            assert isinstance(failure, EngineError) and "expired" in str(failure)
+        with pytest.raises(EngineError, match="expired"):
+            prefilled(prefill, prompts, PARAMS, encoded[2:])
+        for worker in (prefill, decode):
+            wait_until_idle(worker)
+    assert num_shared_buffers() == before
+
+
+@pytest.mark.parametrize("state", ["encoding", "fetching rows", "prefilling", "fetching pages", "decoding"])
+def test_an_abort_in_each_state(qwen_vl, monkeypatch, state):
+    prompt = qwen_vl.prompt(picture(0), "What is it?")
+    barriers = {
+        "encoding": (EncoderEngine, "_encode"),
+        "prefilling": (Runner, "launch"),
+        "decoding": (Runner, "launch"),
+    }
+    stage = ["encoding", "fetching rows prefilling", "fetching pages decoding"]
+
+    async def last(stream):
+        return [each async for each in stream][-1]
+
+    async def main(started, aborts):
+        handoff, barrier = None, None
+        for worker, states, next_type in zip(started, stage, ("context_only", "generation_only", None), strict=True):
+            if aborts and state in states:
+                barrier = Barrier(monkeypatch, *barriers.get(state, (Lender, "_read")))
+            task = asyncio.ensure_future(last(worker.generate(prompt, PARAMS, "one", disaggregated_params=handoff)))
+            if barrier:
+                await asyncio.to_thread(barrier.reached.wait, 60)
+                task.cancel()
+                await asyncio.wait([task])
+                barrier.opened.set()
+                return None
+            output = await task
+            handoff = next_type and passed_on([output], next_type)[0]
+        return output
+
+    with workers(qwen_vl, "encoder", "prefill", "decode", kind=AsyncLLM) as started:
+        asyncio.run(main(started, True))
+        output = asyncio.run(main(started, False))
+        wait_for_baseline(*started)
+    with workers(qwen_vl, None) as [whole]:
+        assert_same(output, whole.generate(prompt, PARAMS)[0])
+
+
+def test_a_transfer_holds_up_no_other_request(llama, monkeypatch):
+    with workers(llama, "prefill", "decode") as (prefill, decode), ThreadPoolExecutor() as threads:
+        contexts, barrier = prefilled(prefill, ["Some text"], PARAMS), Barrier(monkeypatch, Lender, "_read")
+        resumed = threads.submit(decoded, decode, contexts, PARAMS)
+        assert barrier.reached.wait(60)
+        [expected], [beside] = prefill.generate("Some text", PARAMS), decode.generate("Some text", PARAMS)
+        assert not resumed.done()
+        barrier.opened.set()
+        assert_same(resumed.result()[0], expected)
+        assert_same(beside, expected)
+
+
+@pytest.mark.parametrize("victim", ["encoder", "prefill"])
+def test_a_producer_that_freezes_or_dies(qwen_vl, monkeypatch, victim):
+    monkeypatch.setattr(link, "PAUSE_SECONDS", 2)
+    prompts = [qwen_vl.prompt(picture(index), "What is it?") for index in range(4)]
+    files, before = set(os.listdir("/dev/shm")), num_shared_buffers()
+    with (
+        workers(qwen_vl, "encoder" if victim == "encoder" else None, kind=Remote) as [producer],
+        workers(qwen_vl, None) as [consumer],
+    ):
+        if victim == "encoder":
+            handoffs = passed_on(producer.generate(prompts), None)
+        else:
+            handoffs = passed_on(prefilled(producer, prompts, PARAMS), "generation_only")
+
+        def consume(index):
+            return consumer.generate(
+                prompts[index], PARAMS, disaggregated_params=handoffs[index], return_exceptions=True
+            )[0]
+
+        assert_same(consume(0), consumer.generate(prompts[0], PARAMS)[0])
+        process = producer._host.process
+        process.send_signal(signal.SIGSTOP)
+        with ThreadPoolExecutor() as threads:
+            failures = [consume(1)]
+            in_transfer, own = threads.submit(consume, 2), threads.submit(producer.generate, prompts[0], PARAMS)
+            threading.Timer(0.3, process.kill).start()
+            failures += in_transfer.result(), consume(3), own.exception()
+        assert all(isinstance(each, EngineError) for each in failures) and "can't be read" in str(failures[0])
+        wait_for_baseline(consumer)
+        wait_until(lambda: num_shared_buffers() == before)
+        assert consumer.generate(prompts[1], PARAMS)[0].finished
+    assert not {name for name in set(os.listdir("/dev/shm")) - files if "inlaid" in name or "torch" in name}
+
+
+def test_a_decode_worker_that_dies_in_a_transfer(llama, monkeypatch):
+    before = num_shared_buffers()
+    with workers(llama, "prefill") as [prefill], workers(llama, "decode", kind=Remote) as [decode]:
+        contexts, barrier = prefilled(prefill, ["Some text"], PARAMS), Barrier(monkeypatch, Lender, "_read")
+        with ThreadPoolExecutor() as threads:
+            resumed = threads.submit(decoded, decode, contexts, PARAMS)
+            assert barrier.reached.wait(60)
+            decode._host.process.kill()
+            assert isinstance(resumed.exception(), EngineError)
+        barrier.opened.set()
+        wait_until(lambda: num_shared_buffers() == before)
+        with workers(llama, "decode") as [successor]:
+            assert_same(decoded(successor, contexts, PARAMS)[0], prefill.generate("Some text", PARAMS)[0])
+        wait_for_baseline(prefill)
+
+
+def scores(choice):
+    return [each["logprob"] for each in choice["logprobs"]["content"]]
+
+
+def test_one_command_serves_a_split_as_one_engine_would(qwen_vl):
+    fields = {"max_tokens": 8, "seed": 1, "logprobs": True, "frequency_penalty": 1}
+    bodies = [
+        {"messages": [user(media(picture(0)), "What?", media(picture(1), uuid="b"))], **fields},
+        {"messages": [user({"type": "image_url", "uuid": "b"})], "n": 2, "return_spans": True, **fields},
+        {"messages": [user("Only text")], **fields},
+        {"messages": [user(media(picture(0)))], **fields, "max_tokens": 1},
+    ]
+    completions = [{"prompt": "Hi", "echo": True, "logprobs": 1, "seed": 1}, {"prompt": ["a", "b"], "seed": 1}]
+    with Server(qwen_vl.folder) as whole, Server(qwen_vl.folder, "--split") as split:
+        assert len(split.other_engines) == 2
+        for body in bodies:
+            (_, expected), (status, reply) = whole.call(CHAT, body), split.call(CHAT, body)
+            assert status == 200 and (reply["usage"], reply.get("spans")) == (expected["usage"], expected.get("spans"))
+            for choice, lone in zip(reply["choices"], expected["choices"], strict=True):
+                assert choice.keys() == lone.keys() and choice["message"] == lone["message"]
+                assert scores(choice) == pytest.approx(scores(lone), abs=1e-4)
+        for body in completions:
+            texts = [
+                [each["text"] for each in server.call("/v1/completions", body)[1]["choices"]]
+                for server in (whole, split)
+            ]
+            assert texts[0] == texts[1]
+        streamed = "".join(
+            chunk.choices[0].delta.content or "" for chunk in split.chat(media(picture(0)), stream=True, **fields)
+        )
+        assert streamed == whole.chat(media(picture(0)), **fields).choices[0].message.content
+
+        # One engine can play each part too, for a client that routes for itself.
+        [first] = whole.call(CHAT, bodies[0] | {"disaggregated_params": {"request_type": "context_only"}})[1]["choices"]
+        handoff = DisaggregatedParams.from_dict(first["disaggregated_params"]).to_dict() | {
+            "request_type": "generation_only"
+        }
+        [resumed] = whole.call(CHAT, bodies[0] | {"disaggregated_params": handoff})[1]["choices"]
+        assert resumed["message"] == whole.call(CHAT, bodies[0])[1]["choices"][0]["message"]
+
+        for bad in (
+            {"messages": [user(media(b"junk"))]},
+            bodies[0] | {"max_tokens": 10**6},
+            {"messages": 5},
+            [1],
+            bodies[0] | {"disaggregated_params": {}},
+        ):
+            assert split.call(CHAT, bad)[0] == 400
+        split.send(CHAT, bodies[0] | {"stream": True, "max_tokens": 900, "ignore_eos": True}).getresponse().close()
+
+        def gauges():
+            lines = split.call("/metrics")[1].splitlines()
+            return [
+                line.rpartition(" ")[2] for line in lines if line.startswith(("inlaid:num_leases", "inlaid:kv_cache"))
+            ]
+
+        wait_until(lambda: gauges() == ["0.0"] * 6)
+        split.other_engines[0].kill()
+        assert split.process.wait(30) == 1
+        wait_until(lambda: not any(each.is_running() for each in (split.engine, *split.other_engines)))
