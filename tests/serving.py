@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 
-import openai
 import psutil
 from harness import PHOTOS, SMALL
 from prometheus_client.parser import text_string_to_metric_families
@@ -44,6 +43,8 @@ class Server:
         self.url = self.process.stdout.readline().rpartition(" ")[2].strip()
         assert self.url.startswith("http://127.0.0.1:"), self.errors()
         self.port = int(self.url.rpartition(":")[2])
+        import openai
+
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
         self.engine, *self.other_engines = psutil.Process(self.process.pid).children()
 

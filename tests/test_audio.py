@@ -80,6 +80,7 @@ def test_a_wavs_stated_length_is_not_trusted():
 def test_tags_and_padding_are_not_sound():
     wav, mp3 = write_sound(tone(2)), write_sound(tone(2, 44100), 44100, "mp3", "libmp3lame")
     assert len(read(wav + b"LIST" + (400).to_bytes(4, "little") + bytes(400))) == 32000
+    assert len(read(wav + b"APETAGEX" + bytes(400))) == 32000
     assert_is_the_tone(read(mp3 + bytes(3000)), 0.06)
     assert len(read(mp3 + mp3)) / 16000 == pytest.approx(4, abs=0.15)
 

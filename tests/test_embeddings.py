@@ -307,7 +307,7 @@ def encoded(*items, kind="image", count=1):
         (parts("<|image_pad|>", Image(picture(0))), r"parts\[0\]: .* 1 image placeholders"),
         (parts("a", multi_modal_data={"image": picture(0)}), "go with prompt or prompt_token_ids"),
         (parts(Video(picture(0))), "list of frames"),
-        (encoded(rows(0), count=2), "2 image placeholders .* but 1 images"),
+        (encoded(rows(0), rows(0), count=3), "3 image placeholders .* but 2 images"),
         (encoded(rows(0)), "'image_grid_thw' beside the rows"),
         (encoded({"image_embeds": rows(0), "image_grid_thw": [1, 4, 8]}), "Image 1: it has 9 rows, but .* calls for 8"),
         (encoded({"image_embeds": rows(0), "image_grid_thw": [1, 3, 12]}), "which no image has"),

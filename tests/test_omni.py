@@ -115,6 +115,33 @@ def test_a_video_with_its_sound_matches_transformers(qwen, rate, seconds):
         )
 
 
+@pytest.mark.parametrize(
+    ("picture_start", "sound_starts", "slice_times", "silent_seconds"),
+    [(0, [2], [0, 1], [0, 1]), (0, [0, 3], [0, 1], [1, 2]), (2, [0], [2, 3], [])],
+)
+def test_sound_and_picture_keep_their_times(qwen, picture_start, sound_starts, slice_times, silent_seconds):
+    with av.open(file := io.BytesIO(), "w", "matroska") as output:
+        video = output.add_stream("ffv1", 2, width=56, height=28)
+        track = output.add_stream("pcm_f32le", 16000, layout="mono")
+        for start in sound_starts:
+            frame = av.AudioFrame.from_ndarray(melody(0, 1)[None], "flt", "mono")
+            frame.sample_rate, frame.pts = 16000, 16000 * start
+            output.mux(track.encode(frame))
+        for index, image in enumerate(clip(0).source):
+            (frame := av.VideoFrame.from_image(image)).pts = 2 * picture_start + index
+            output.mux(video.encode(frame))
+        output.mux(video.encode())
+    given = qwen.prompt(Video(file.getvalue()), mm_processor_kwargs={"use_audio_in_video": True})
+    prompt = Rig(qwen).intake.from_prompt(given)
+    slices = [span for span in prompt.spans if span.media.label == "video"]
+    assert [(prompt.positions[span.start, 0] - 2) / 13 for span in slices] == slice_times
+    mel = np.concatenate(
+        [span.media.data for span in prompt.spans if span.media.label == "audio" and not span.first_row]
+    )
+    assert len(mel) == 100 * (sound_starts[-1] + 1)
+    assert [second for second, frame in enumerate(mel[50::100]) if not np.ptp(frame)] == silent_seconds
+
+
 def test_a_video_with_no_sound(qwen):
     rig, options = Rig(qwen), {"use_audio_in_video": True}
     silent = Video(film(clip(0).source, 2, None))
@@ -244,6 +271,8 @@ def test_qwens_published_config_and_names_load(tmp_path):
         transformers.Qwen3OmniMoeConfig(**config).thinker_config
     )
     randomise(model.eval(), 0.5)
+    for name, parameter in model.named_parameters():
+        parameter.data *= 5 if "audio_tower" in name and "conv" in name and parameter.ndim > 1 else 1
     model.save_pretrained(tmp_path)
     tensors = {}
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
@@ -258,6 +287,9 @@ def test_qwens_published_config_and_names_load(tmp_path):
     prompt = family.prompt("See ", picture(0, 200, 150), sound(0, 8.5), clip(0, 4, 128, 64), "What?")
     with small_llm(tmp_path) as llm:
         [output] = llm.generate(prompt, every_logprob(2, logprobs=152064))
+        assert llm._factory._eos_ids == [151645]
+    other = family.prompt("See ", picture(0, 200, 150), sound(1, 8.5), clip(0, 4, 128, 64), "What?")
+    assert error_against_reference(family, output, other) > 10 * LIKE_REFERENCE
     assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
 
 

@@ -471,7 +471,7 @@ def test_mistakes_get_openais_errors(server):
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             server.chat("Hi", **fields)
-    with pytest.raises(openai.BadRequestError, match="input_audio"):
+    with pytest.raises(openai.BadRequestError, match="'audio' input"):
         server.chat({"type": "input_audio", "input_audio": {"data": "", "format": "wav"}})
     assert [(status, set(body)) for status, body in (server.call("/absent"), server.call(CHAT))] == [
         (404, {"error"}),

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 from harness import assert_same, every_logprob, wait_until_idle
-from serving import CHAT, Server, media, user, wait_until
+from serving import wait_until
 from splits import Remote, decoded, passed_on, prefilled, stats, wait_for_baseline, workers
 from tiny import picture
 
-from inlaid import AsyncLLM, DisaggregatedParams, EngineError
+from inlaid import AsyncLLM, EngineError
 from inlaid.disagg import link
 from inlaid.disagg.lender import Lender
 from inlaid.encoder_engine import EncoderEngine
@@ -130,12 +130,13 @@ def test_a_producer_that_freezes_or_dies(qwen_vl, monkeypatch, victim):
         assert_same(consume(0), consumer.generate(prompts[0], PARAMS)[0])
         process = producer._host.process
         process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
         with ThreadPoolExecutor() as threads:
             failures = [consume(1)]
             in_transfer, own = threads.submit(consume, 2), threads.submit(producer.generate, prompts[0], PARAMS)
             threading.Timer(0.3, process.kill).start()
             failures += in_transfer.result(), consume(3), own.exception()
-        assert all(isinstance(each, EngineError) for each in failures) and "can't be read" in str(failures[0])
+        assert all(isinstance(each, EngineError) for each in failures) and "can't be read" in str(failures[0]), failures
         wait_for_baseline(consumer)
         wait_until(lambda: num_shared_buffers() == before)
         assert consumer.generate(prompts[1], PARAMS)[0].finished
@@ -156,65 +157,3 @@ def test_a_decode_worker_that_dies_in_a_transfer(llama, monkeypatch):
         with workers(llama, "decode") as [successor]:
             assert_same(decoded(successor, contexts, PARAMS)[0], prefill.generate("Some text", PARAMS)[0])
         wait_for_baseline(prefill)
-
-
-def scores(choice):
-    return [each["logprob"] for each in choice["logprobs"]["content"]]
-
-
-def test_one_command_serves_a_split_as_one_engine_would(qwen_vl):
-    fields = {"max_tokens": 8, "seed": 1, "logprobs": True, "frequency_penalty": 1}
-    bodies = [
-        {"messages": [user(media(picture(0)), "What?", media(picture(1), uuid="b"))], **fields},
-        {"messages": [user({"type": "image_url", "uuid": "b"})], "n": 2, "return_spans": True, **fields},
-        {"messages": [user("Only text")], **fields},
-        {"messages": [user(media(picture(0)))], **fields, "max_tokens": 1},
-    ]
-    completions = [{"prompt": "Hi", "echo": True, "logprobs": 1, "seed": 1}, {"prompt": ["a", "b"], "seed": 1}]
-    with Server(qwen_vl.folder) as whole, Server(qwen_vl.folder, "--split") as split:
-        assert len(split.other_engines) == 2
-        for body in bodies:
-            (_, expected), (status, reply) = whole.call(CHAT, body), split.call(CHAT, body)
-            assert status == 200 and (reply["usage"], reply.get("spans")) == (expected["usage"], expected.get("spans"))
-            for choice, lone in zip(reply["choices"], expected["choices"], strict=True):
-                assert choice.keys() == lone.keys() and choice["message"] == lone["message"]
-                assert scores(choice) == pytest.approx(scores(lone), abs=1e-4)
-        for body in completions:
-            texts = [
-                [each["text"] for each in server.call("/v1/completions", body)[1]["choices"]]
-                for server in (whole, split)
-            ]
-            assert texts[0] == texts[1]
-        streamed = "".join(
-            chunk.choices[0].delta.content or "" for chunk in split.chat(media(picture(0)), stream=True, **fields)
-        )
-        assert streamed == whole.chat(media(picture(0)), **fields).choices[0].message.content
-
-        # One engine can play each part too, for a client that routes for itself.
-        [first] = whole.call(CHAT, bodies[0] | {"disaggregated_params": {"request_type": "context_only"}})[1]["choices"]
-        handoff = DisaggregatedParams.from_dict(first["disaggregated_params"]).to_dict() | {
-            "request_type": "generation_only"
-        }
-        [resumed] = whole.call(CHAT, bodies[0] | {"disaggregated_params": handoff})[1]["choices"]
-        assert resumed["message"] == whole.call(CHAT, bodies[0])[1]["choices"][0]["message"]
-
-        for bad in (
-            {"messages": [user(media(b"junk"))]},
-            bodies[0] | {"max_tokens": 10**6},
-            {"messages": 5},
-            [1],
-            bodies[0] | {"disaggregated_params": {}},
-        ):
-            assert split.call(CHAT, bad)[0] == 400
-        split.send(CHAT, bodies[0] | {"stream": True, "max_tokens": 900, "ignore_eos": True}).getresponse().close()
-
-        def gauges():
-            lines = split.call("/metrics")[1].splitlines()
-            return [
-                line.rpartition(" ")[2] for line in lines if line.startswith(("inlaid:num_leases", "inlaid:kv_cache"))
-            ]
-
-        wait_until(lambda: gauges() == ["0.0"] * 6)
-        split.other_engines[0].kill()
-        assert split.process.wait(30) == 1
-        wait_until(lambda: not any(each.is_running() for each in (split.engine, *split.other_engines)))

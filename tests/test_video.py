@@ -280,7 +280,7 @@ def test_a_follow_up_decodes_and_encodes_nothing(qwen_vl, monkeypatch, tmp_path)
     calls = count_encodings(rig.model)
     with monkeypatch.context() as patch:
         patch.setattr(items, "open_image", None)
-        patch.setattr(clips.VideoFile, "_open", None)
+        patch.setattr(clips, "open_track", None)
         assert_same(rig.run(qwen_vl.prompt("Now ", *media, "Second?"), every_logprob()), expected)
         assert not calls
         for change in ({"cache_salt": "another tenant"}, {"mm_processor_kwargs": {"max_pixels": 900}}):

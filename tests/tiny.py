@@ -21,10 +21,11 @@ from inlaid.models.registry import find_family
 from inlaid.verify.reference import follow_meta, trace_reference
 from inlaid.verify.reference_inputs import QWEN_VIDEO, Clip, reference_inputs
 
-QWEN_VL_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni")
+QWEN_VL_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+QWEN_MOE_FAMILIES = ("qwen3_vl_moe", "qwen3_omni")
 VIDEO_FAMILIES = ("smolvlm2", *QWEN_VL_FAMILIES)
 VISION_FAMILIES = ("smolvlm", *VIDEO_FAMILIES)  # whose images are inlaid
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mllama", *VISION_FAMILIES)
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mllama", *VISION_FAMILIES, *QWEN_MOE_FAMILIES)
 VOCAB_SIZE = 320
 MING = Path(__file__).parent / "ming"
 # 5.17 rounds a Qwen2.5-VL slice's seconds down, and lets the text after a long clip reuse its positions.
@@ -39,9 +40,10 @@ SPECIAL = {spelling: 256 + index for index, spelling in enumerate(SPELLINGS)}
 THINKING = (310, 311)  # added tokens that aren't special, as in Qwen3
 EOS = SPECIAL["<|im_end|>"]
 MARKERS = {
-    name: "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in name else "<image>" for name in VISION_FAMILIES
+    name: "<|vision_start|><|image_pad|><|vision_end|>" if "qwen" in name else "<image>"
+    for name in (*VISION_FAMILIES, *QWEN_MOE_FAMILIES)
 } | {"mllama": "<|image|>"}
-VIDEO_MARKERS = {name: QWEN_VIDEO if "qwen" in name else "<video>" for name in VIDEO_FAMILIES}
+VIDEO_MARKERS = {name: QWEN_VIDEO if "qwen" in name else "<video>" for name in (*VIDEO_FAMILIES, *QWEN_MOE_FAMILIES)}
 
 AUDIO_MARKER = "<|audio_start|><|audio_pad|><|audio_end|>"
 
@@ -195,12 +197,14 @@ def make(name, folder):
     edit_json(
         folder / "tokenizer.json", added_tokens=[each | {"special": each["id"] not in THINKING} for each in added]
     )
-    markers = {"image": MARKERS.get(name)} | ({"video": QWEN_VIDEO} if name in QWEN_VL_FAMILIES else {})
+    markers = {"image": MARKERS.get(name)} | (
+        {"video": QWEN_VIDEO} if name in (*QWEN_VL_FAMILIES, *QWEN_MOE_FAMILIES) else {}
+    )
     markers |= {"audio": AUDIO_MARKER} if name == "qwen3_omni" else {}
     content = PARTS.replace("MARKERS", repr(markers)) if is_vision else "{{ '' + message.content }}"
     (folder / "chat_template.jinja").write_text(TURNS.replace("CONTENT", content))
     images = None
-    if name in QWEN_VL_FAMILIES:
+    if name in (*QWEN_VL_FAMILIES, *QWEN_MOE_FAMILIES):
         images = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 28 * 28, "longest_edge": 28 * 28 * 64})
     elif name == "mllama":
         images = transformers.MllamaImageProcessorPil(size={"height": 42, "width": 42})

@@ -56,6 +56,9 @@ class EncoderEngine(EngineBase):
         return []
 
     def abort(self, request_id: int) -> list[Update]:
+        for lease in self._leases:
+            if lease.request_id == request_id:  # it has just ended, and no one will get its ticket
+                self._lender.end(lease)
         for job in self._jobs:
             if request_id in job.request_ids:
                 self._jobs.remove(job)
@@ -129,7 +132,9 @@ class EncoderEngine(EngineBase):
     def _finish(self, job: _Job) -> list[Update]:
         ticket = b""
         if job.stores:
-            lease, ticket = self._lender.lend(job.stores, lambda ended: self.post(partial(self._forget, ended)))
+            lease, ticket = self._lender.lend(
+                job.request_ids[0], job.stores, lambda ended: self.post(partial(self._forget, ended))
+            )
             self._leases[lease] = _count_bytes(job.stores)
         return [Update(each, finish_reason="stop", ticket=ticket) for each in job.request_ids]
 

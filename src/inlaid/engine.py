@@ -65,6 +65,7 @@ class Engine(EngineBase):
 
     def abort(self, request_id: int) -> list[Update]:
         request, self._is_stalled = self.scheduler.find(request_id) or self.handoffs.arriving.get(request_id), False
+        self.handoffs.withdraw(request_id)
         return [] if request is None else [self._finish(request, Update(request_id, finish_reason="abort"))]
 
     def stats(self) -> Stats:

@@ -105,9 +105,15 @@ class Handoffs:
             self._scheduler.pages.release(pages)
             return b""
         stores = {PAGES: Store(self._pages, pages)}
-        lease, ticket = self._lender.lend(stores, lambda ended: self._post(partial(self._take_back, ended)))
+        lease, ticket = self._lender.lend(request.id, stores, lambda ended: self._post(partial(self._take_back, ended)))
         self._lent[lease] = pages
         return ticket
+
+    def withdraw(self, request_id: int) -> None:
+        """An abort has crossed with the request's end, so no one will get its ticket."""
+        for lease in self._lent:
+            if lease.request_id == request_id:
+                self._lender.end(lease)
 
     def make_room(self) -> bool:
         """Move the oldest lease's pages to the host, so that a list of prompts needn't wait for its own leases."""

@@ -13,6 +13,7 @@ class Workload(StrEnum):
     FOLLOW_UP = "follow-up"
     TEXT_DECODE = "text-decode"
     SERVE = "serve"
+    SPLIT = "split"
     CPU = "cpu"
 
 
@@ -26,7 +27,9 @@ class Shape(StrEnum):
 @with_engine_flags
 def bench(
     workloads: Annotated[list[Workload], typer.Argument(help="All but cpu need a GPU.")],
-    shape: Annotated[Shape, typer.Option(help="The model to imitate, for all but serve and cpu.")] = Shape.QWEN_VL,
+    shape: Annotated[
+        Shape, typer.Option(help="The model to imitate, for all but serve, split and cpu.")
+    ] = Shape.QWEN_VL,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each.")] = 3,
     peer: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
     model: Annotated[str | None, typer.Option(help="For serve: a model in place of the 7B shape.")] = None,
@@ -39,12 +42,14 @@ def bench(
     options: dict[str, Any],
 ) -> None:
     """Time workloads beside the hardware's floor and transformers."""
-    from inlaid.bench import cpu, gpu, serve
+    from inlaid.bench import cpu, gpu, serve, split
 
     reports: list[Any] = []
     if Workload.SERVE in workloads:  # first, while this process holds none of the GPU
         reports.append(serve.run(model, requests, rate, runs, options))
-    if on_gpu := [workload.value for workload in workloads if workload not in (Workload.CPU, Workload.SERVE)]:
+    if Workload.SPLIT in workloads:
+        reports.append(split.run(runs, options))
+    if on_gpu := [each.value for each in workloads if each not in (Workload.CPU, Workload.SERVE, Workload.SPLIT)]:
         reports.append(gpu.run(shape.value, on_gpu, runs, peer, options))
     if Workload.CPU in workloads:
         reports.append(cpu.run(runs, peer, options))

@@ -39,6 +39,7 @@ class Store:
 
 @dataclass(eq=False)
 class Lease:
+    request_id: int
     stores: Mapping[bytes, Store]
     deadline: float
     on_end: Callable[["Lease"], None] | None  # until it has ended
@@ -56,11 +57,15 @@ class Lender:
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._is_closed = False
 
-    def lend(self, stores: Mapping[bytes, Store], on_end: Callable[[Lease], None]) -> tuple[Lease, bytes]:
+    def lend(
+        self, request_id: int, stores: Mapping[bytes, Store], on_end: Callable[[Lease], None]
+    ) -> tuple[Lease, bytes]:
         """Returns its ticket too. `on_end` is called once, on any thread, when nothing is reading the stores."""
         self._address = self._address or self._listen()
         lease_id = secrets.token_bytes(16)
-        self._leases[lease_id] = lease = Lease(stores, time.monotonic() + self._config.lease_seconds, on_end)
+        self._leases[lease_id] = lease = Lease(
+            request_id, stores, time.monotonic() + self._config.lease_seconds, on_end
+        )
         return lease, Ticket(lease_id, self._address).packed()
 
     def close(self) -> None:
@@ -96,9 +101,9 @@ class Lender:
                 for lease_id in list(self._leases):
                     if self._leases[lease_id].deadline > time.monotonic():
                         break
-                    self._end(self._leases.pop(lease_id))
+                    self.end(self._leases.pop(lease_id))
 
-    def _end(self, lease: Lease) -> None:
+    def end(self, lease: Lease) -> None:
         with lease.lock:
             on_end, lease.on_end = lease.on_end, None
             lease.stores = weakref.WeakValueDictionary(lease.stores)  # what a cache still has can be read again
@@ -119,7 +124,7 @@ class Lender:
                     wire.send(link, self._read(channel, self._leases.get(subject), *details))
                 else:
                     if lease := self._leases.get(subject):
-                        self._end(lease)
+                        self.end(lease)
                     wire.send(link, None)
         except (EOFError, OSError, torch.OutOfMemoryError):
             pass  # the borrower sees the connection close

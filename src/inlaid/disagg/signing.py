@@ -5,6 +5,7 @@ import hmac
 import os
 import secrets
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,11 @@ SIGNATURE_BYTES = 32
 
 def secret() -> str:
     """Unless it is set, it is this user's own, so that workers on one machine need no setting up."""
-    if given := os.environ.get(SECRET_VARIABLE):
-        return given
+    return os.environ.get(SECRET_VARIABLE) or _users_secret()
+
+
+@cache
+def _users_secret() -> str:
     try:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inlaid" / "handoff-secret"
         if not path.exists():

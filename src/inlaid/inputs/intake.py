@@ -178,12 +178,11 @@ class Intake:
             opened.reverse()  # each is let go of once it is decoded
             for part in parts:
                 if isinstance(part, Item):
-                    is_counted = opened[-1].num_rows > 0
+                    num_counted = opened[-1].num_rows
                     with Naming(part.name), nullcontext() if opened[-1].is_decoded else self._decoders:
                         check_wanted()
                         pieces.append(own := opened.pop().decode())
-                    if not is_counted:
-                        count_in(part, count_rows(own))
+                    count_in(part, max(0, count_rows(own) - num_counted))  # sound's length is known only now
                 else:
                     pieces.append([part])
         return pieces

@@ -19,14 +19,25 @@ from inlaid.inputs.containers import NoTrack
 from inlaid.inputs.embeddings import read_rows
 from inlaid.inputs.images import check_pixels, decode_image, decode_plain_jpeg, open_image
 from inlaid.inputs.memo import Memo
-from inlaid.inputs.sounds import Block, TooLong, as_audio, file_blocks, open_sound, resampled
+from inlaid.inputs.sounds import (
+    LEAST_PAUSE_SECONDS,
+    Block,
+    TooLong,
+    as_audio,
+    file_blocks,
+    open_sound,
+    resampled,
+    start_time,
+)
 from inlaid.inputs.sources import is_file, open_source, read_source
 from inlaid.layout import Attended, Inlay, Piece, count_rows
 from inlaid.models.encoder import EncoderReader
-from inlaid.models.mel import SAMPLE_RATE
+from inlaid.models.mel import HOP, SAMPLE_RATE
 from inlaid.models.readers import AudioReader, ImagePlan, ImageReader, Layers, Reader, VideoReader
 from inlaid.parts import Audio, Embeds, Image, Video
 from inlaid.prompt import Media, Modality
+
+MOST_SAMPLES_PER_ROW = 8 * HOP  # for any model that inlays sound
 
 
 class Item(NamedTuple):
@@ -127,7 +138,10 @@ class ItemLoader:
             raise InvalidRequest(f"this model attends to its {reader.name} input, and takes no {name}")
         given = value if isinstance(value, Mapping) else {name: value}
         fields = dict(check_mapping("it", given, (name, *reader.row_fields)))
-        return reader.from_rows(read_rows(fields.pop(name, None), reader.row_width, self._dtype, stacked=True), fields)
+        has_tiles = not isinstance(reader, AudioReader)
+        return reader.from_rows(
+            read_rows(fields.pop(name, None), reader.row_width, self._dtype, stacked=has_tiles), fields
+        )
 
     def _image(self, reader: ImageReader, source: Any, options: Any, root_key: bytes) -> Opened:
         key = None
@@ -150,12 +164,16 @@ class ItemLoader:
         return Opened(first_plan.num_rows, decode)
 
     def _sound(self, reader: AudioReader, blocks: Iterable[Block], root_key: bytes) -> list[Media]:
-        limit = self._config.max_audio_seconds * SAMPLE_RATE
+        limits = {
+            self._config.max_audio_seconds * SAMPLE_RATE: "max_audio_seconds",
+            reader.max_samples: f"the most in one item. {reader.advice}",
+        }
+        if not reader.most_attended_rows:
+            limits[self._capacity.max_model_len * MOST_SAMPLES_PER_ROW] = "more than max_model_len holds"
         try:
-            samples = np.concatenate([*resampled(blocks, min(limit, reader.max_samples))])
+            samples = np.concatenate([*resampled(blocks, min(limits))])
         except TooLong as error:
-            reason = "max_audio_seconds" if limit < reader.max_samples else f"the most in one item. {reader.advice}"
-            raise InvalidRequest(f"{error}, which is {reason}") from None
+            raise InvalidRequest(f"{error}, which is {limits[min(limits)]}") from None
         items = reader.items(root_key, reader.features(samples))
         self._check_room(items[0].num_rows, items[0].num_patches, "it", reader)
         return items
@@ -188,9 +206,14 @@ class ItemLoader:
         def decode() -> Sequence[Piece]:
             pieces = silent.decode()
             try:
-                return reader.with_sound(pieces, self._sound(audio, file_blocks(file), root_key))
+                picture_start, sound_start = start_time(file, "video"), start_time(file, "audio")
             except NoTrack:
                 return pieces
+            if (self._config.limit_mm_per_prompt or {}).get("audio") == 0:
+                raise InvalidRequest("it has a sound track, and limit_mm_per_prompt allows no audio")
+            delay = picture_start - sound_start if picture_start - sound_start > LEAST_PAUSE_SECONDS else 0
+            sound = self._sound(audio, file_blocks(file, origin=picture_start - delay), root_key)
+            return reader.with_sound(pieces, sound, delay)
 
         return Opened(silent.num_rows, decode)
 

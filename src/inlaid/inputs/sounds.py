@@ -13,7 +13,7 @@ import torch
 
 from inlaid.config import Access
 from inlaid.errors import InvalidRequest, check_number
-from inlaid.inputs.containers import decoded, open_track, packets_of
+from inlaid.inputs.containers import NoTrack, decoded, open_track, packets_of
 from inlaid.inputs.sources import is_file, open_source
 from inlaid.models.mel import SAMPLE_RATE
 from inlaid.parts import Audio
@@ -21,7 +21,9 @@ from inlaid.parts import Audio
 Block = tuple[np.ndarray, float]  # float32 samples of one channel, and their rate
 RATES = 1000, 1_000_000
 MAX_CHANNELS = 64
+LEAST_PAUSE_SECONDS = 0.1  # less is a codec's delay, or a clock's rounding
 MAX_WAV_HEADER = 2**20
+WAV_METADATA = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LYRICS", b"LIST", b"bext", b"cue ", b"iXML")
 FRAME_SYNC = 0x7FF
 ALL_CHANNELS = slice(None)
 BLOCK_SAMPLES = 2**16
@@ -60,16 +62,46 @@ def open_sound(audio: Audio, access: Access, files: ExitStack, channels: slice =
     return file_blocks(files.enter_context(open_source(audio.source, access)), channels)
 
 
-def file_blocks(file: BinaryIO, channels: slice = ALL_CHANNELS) -> Iterator[Block]:
-    """Large ones: each call into a library hands the interpreter lock around, and the engine has to wait its turn."""
+def file_blocks(file: BinaryIO, channels: slice = ALL_CHANNELS, origin: float | None = None) -> Iterator[Block]:
+    """With an `origin`, it is silent from that time until it starts, and wherever it stops and starts again.
+
+    Blocks are large: each call into a library hands the interpreter lock around, and the engine has to wait its turn.
+    """
     with open_track(file, "audio", _wav_options(file)) as (container, stream):
         decode = _between_tags if container.format.name in ("mp3", "aac") else decoded
-        frames = decode(stream, packets_of(container, stream))
-        for (rate, *_), run in groupby(frames, lambda each: (each.sample_rate, each.format.name, each.layout.name)):
+        frames, paused = _with_pauses(decode(stream, packets_of(container, stream)), origin), 0.0
+        for (all_pauses, rate, *_), run in groupby(frames, _kind):
             check_number("its sample rate", rate, *RATES)
-            for first in run:
-                some = [first, *islice(run, BLOCK_SAMPLES // max(first.samples, 1))]  # noqa: B031
-                yield _mix(np.concatenate([_by_channel(frame)[channels] for frame in some], 1)), rate
+            num_silent, paused = round((all_pauses - paused) * rate), all_pauses
+            for first in range(0, num_silent, BLOCK_SAMPLES):
+                yield np.zeros(min(BLOCK_SAMPLES, num_silent - first), np.float32), rate
+            alike = (frame for _, frame in run)
+            for frame in alike:
+                some = [frame, *islice(alike, BLOCK_SAMPLES // max(frame.samples, 1))]
+                yield _mix(np.concatenate([_by_channel(each)[channels] for each in some], 1)), rate
+
+
+def start_time(file: BinaryIO, kind: str) -> float:
+    with open_track(file, kind) as (container, stream):
+        first = next(decoded(stream, packets_of(container, stream)), None)
+        if first is None:
+            raise NoTrack(f"its {kind} track is empty")
+        return first.time or 0.0
+
+
+def _with_pauses(frames: Iterator[Any], origin: float | None) -> Iterator[tuple[float, Any]]:
+    """Each with the seconds of all the pauses before it."""
+    now, paused = origin or 0.0, 0.0
+    for frame in frames:
+        if origin is not None and (gap := (frame.time or 0) - now) > LEAST_PAUSE_SECONDS:
+            now, paused = now + gap, paused + gap
+        now += frame.samples / (frame.sample_rate or 1)
+        yield paused, frame
+
+
+def _kind(timed: tuple[float, Any]) -> tuple[Any, ...]:
+    paused, frame = timed
+    return paused, frame.sample_rate, frame.format.name, frame.layout.name
 
 
 def _by_channel(frame: Any) -> np.ndarray:
@@ -126,7 +158,7 @@ def _is_unfinished(file: BinaryIO) -> bool:
             return False
     file.seek(min(at, size))
     following = file.read(8)
-    if len(following) < 8 or following.startswith((b"ID3", b"TAG")):
+    if len(following) < 8 or following.startswith(WAV_METADATA):
         return False
     return not (re.match(b"[ -~]{4}", following) and at + 8 + int.from_bytes(following[4:], "little") <= size)
 

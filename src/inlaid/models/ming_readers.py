@@ -48,8 +48,10 @@ class MingVideos(Qwen3Videos):
         return np.linspace(0, num_frames - 1, choice.num_frames or min(max(wanted, 1), MAX_FRAMES), dtype=int).tolist()
 
     def plan(self, width: int, height: int, num_frames: int, options: ClipSize) -> ImagePlan:
-        least, most = options.frame
-        return self._fit(width, height, least, min(most, max(options.clip.most / num_frames, int(least * 1.05))))
+        frame, clip = options
+        floor = int(frame.least * 1.05) if clip.most == MOST_CLIP_PIXELS else 0  # a caller's own bound is kept to
+        most = min(frame.most, max(clip.most / num_frames, floor))
+        return self._fit(width, height, min(most, max(frame.least, clip.least / num_frames)), most)
 
     def pixels(self, frame: Image.Image, plan: ImagePlan) -> np.ndarray:
         """OpenCV's bicubic, which doesn't smooth as it shrinks."""

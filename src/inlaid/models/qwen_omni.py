@@ -37,6 +37,8 @@ class Qwen3Omni(Qwen3VLMoe):
     def adapt(checkpoint: Checkpoint) -> None:
         if thinker := getattr(checkpoint.config, "thinker_config", None):
             thinker.dtype = thinker.dtype or checkpoint.config.dtype
+            text = thinker.text_config
+            text.eos_token_id = getattr(text, "eos_token_id", None) or checkpoint.raw_config.get("im_end_token_id")
             checkpoint.config = thinker
 
     @classmethod

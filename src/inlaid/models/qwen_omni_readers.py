@@ -61,10 +61,14 @@ class OmniVideos(Qwen2Videos):
         given = [check_boolean(name, layer[name]) for layer in layers for name in SOUND_OPTIONS if name in layer]
         return self._audio if given and given[-1] else None
 
-    def with_sound(self, pieces: Sequence[Any], sound: Sequence[Media]) -> list[Piece]:
+    def with_sound(self, pieces: Sequence[Any], sound: Sequence[Media], delay: float) -> list[Piece]:
         """Both begin at the same position, and each slice goes before the first row of sound that isn't earlier."""
         inlays: list[Inlay] = []
-        slices, first = list(reversed(pieces)), 0
+        slices = [
+            each._replace(positions=each.positions + np.array([delay * self.steps_per_second, 0, 0]))
+            for each in pieces[::-1]
+        ]
+        first = 0
         for media in sound:
             done = 0
             while done < media.num_rows:
@@ -76,7 +80,7 @@ class OmniVideos(Qwen2Videos):
                 done = end
             first += media.num_rows
         # As in the reference, text goes on from whichever modality ends last.
-        advance = pieces[-1].advance if slices else first
+        advance = float(slices[0].positions.max()) + 1 if slices else first
         inlays = [inlay._replace(advance=0) for inlay in (*inlays, *reversed(slices))]
         opening, closing = self._audio.markers
         return [opening, *inlays[:-1], inlays[-1]._replace(advance=advance), closing]

@@ -139,7 +139,8 @@ class VideoReader(Reader, ABC):
         """If these options ask for the sound track too."""
         return None
 
-    def with_sound(self, pieces: Sequence[Piece], sound: Sequence[Media]) -> list[Piece]:
+    def with_sound(self, pieces: Sequence[Piece], sound: Sequence[Media], delay: float) -> list[Piece]:
+        """The picture begins `delay` seconds after the sound."""
         raise TypeError(f"{type(self).__name__} takes no sound.")
 
 

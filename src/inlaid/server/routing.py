@@ -54,7 +54,7 @@ def without_media(body: Json) -> Json:
 
 
 def is_one_step(body: Json) -> bool:
-    """Whether a decode worker would have nothing to do, or there are several prompts, which one hand-off can't carry."""
+    """Whether a decode worker would have nothing to do, or there are more prompts than a hand-off can carry."""
     prompts = body.get("prompt") or body.get("prompt_embeds")
     is_list = isinstance(prompts, list) and len(prompts) > 1 and not isinstance(prompts[0], int)
     return is_list or (body.get("max_completion_tokens") or body.get("max_tokens")) in (0, 1)
