@@ -1,6 +1,7 @@
 """Workers of a split, in this process or each with its engine in another."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -18,8 +19,9 @@ class Remote(LLM):
 
 @contextmanager
 def workers(family, *roles, kind=LLM, **options):
-    with ExitStack() as stack:
-        yield [stack.enter_context(kind(family.folder, **SMALL | options, role=role)) for role in roles]
+    with ExitStack() as stack, ThreadPoolExecutor(3 if kind is Remote else 1) as starters:
+        started = starters.map(lambda role: kind(family.folder, **SMALL | options, role=role), roles)
+        yield [stack.enter_context(each) for each in started]
 
 
 def passed_on(outputs, request_type):

@@ -43,6 +43,7 @@ class EncoderEngine(EngineBase):
         self._lender, self._most_cached_rows = Lender(config, self.device), config.encoder_cache_tokens
         self._cache: OrderedDict[bytes, Store] = OrderedDict()  # least recently used first
         self._jobs: list[_Job] = []
+        self._written: torch.cuda.Event | None = None
         self._leases: dict[Lease, int] = {}  # with their bytes
         self._num_cached_rows = self._num_sought = self._num_encoded = 0
 
@@ -71,8 +72,12 @@ class EncoderEngine(EngineBase):
         items = self._choose()
         fresh: dict[bytes, Store] = {}
         failures = encode_apart(list(items.values()), partial(self._encode, fresh))
-        if fresh and self.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()  # a borrower reads on another stream
+        if fresh and self.device.type == "cuda":  # the next worker can prepare while the device is still busy
+            previous, self._written = self._written, torch.cuda.current_stream().record_event()
+            for store in fresh.values():
+                store.written = self._written
+            if previous is not None:
+                previous.synchronize()  # never more than one step ahead, or a read would wait too long
         self._num_encoded += len(fresh)
 
         updates, jobs, self._jobs = [], self._jobs, []

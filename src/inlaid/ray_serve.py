@@ -90,6 +90,7 @@ class _Worker:
 
 
 class _Router(Split):
+    has_replicas = True
     stop_reason = None
 
     def __init__(self, workers: Mapping[str, Any], api_key: str | None, shared_secret: str) -> None:

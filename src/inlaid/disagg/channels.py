@@ -3,6 +3,7 @@
 import mmap
 import os
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,8 @@ from inlaid import wire
 from inlaid.disagg.cuda_ipc import SharedDeviceMemory
 
 BLOCK_BYTES = 2**27
+
+_own = threading.local()
 
 
 class Channel:
@@ -95,7 +98,9 @@ CHANNELS: dict[str, type[Channel]] = {"cuda_ipc": CudaIpc, "shm": SharedMemory, 
 @contextmanager
 def beside_the_engine(device: torch.device) -> Iterator[None]:
     """On a stream of its own, so that copies overlap with steps. They have ended when it exits."""
-    stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    if device.type == "cuda" and not hasattr(_own, "stream"):
+        _own.stream = torch.cuda.Stream(device, priority=-1)  # kept, since the allocator caches by stream
+    stream = getattr(_own, "stream", None)
     with torch.inference_mode(), torch.cuda.stream(stream):
         try:
             yield

@@ -31,10 +31,14 @@ class Store:
 
     tensor: Tensor
     places: Sequence[int] | None = None
+    written: torch.cuda.Event | None = None  # if it may be lent before the device has written it
 
     def read(self, indices: Sequence[int] | np.ndarray) -> Tensor:
         wanted = np.asarray(indices, np.int64) if self.places is None else np.array(self.places)[indices]
-        return self.tensor.index_select(1, to_device(wanted, self.tensor.device))
+        device_indices = to_device(wanted, self.tensor.device)
+        if self.written is not None:
+            self.written.wait()
+        return self.tensor.index_select(1, device_indices)
 
 
 @dataclass(eq=False)

@@ -28,6 +28,8 @@ SHARES_OF_ONE_GPU = {"prefill": 0.4, "decode": 0.5}  # of gpu_memory_utilization
 class Split(ABC):
     """A subclass says how to reach a role."""
 
+    has_replicas = False
+
     def __init__(self) -> None:
         self._parsers = ThreadPoolExecutor(2, thread_name_prefix="inlaid-router")
 
@@ -38,7 +40,7 @@ class Split(ABC):
     async def reply(self, route: str, body: Any, content_type: bytes, arrival: float) -> Json | str | Chunks:
         if route not in (CHAT, COMPLETIONS, TOKENIZE):
             raise InvalidRequest("A split serves chats and completions. Transcription needs a whole engine.")
-        body, key = await asyncio.wrap_future(self._parsers.submit(without_frames, partial(_read, body)))
+        body, key = await asyncio.wrap_future(self._parsers.submit(without_frames, partial(self._read, body)))
         if route == TOKENIZE:
             return await self.ask("encoder", key, route, body, arrival)
         for pause in RETRY_PAUSES:
@@ -49,6 +51,13 @@ class Split(ABC):
                     raise
             await asyncio.sleep(pause)
         raise AssertionError
+
+    def _read(self, raw: bytes) -> tuple[Json, str]:
+        if not isinstance(body := decode_json(raw), dict):
+            raise InvalidRequest(f"The body must be a JSON object, not {brief(body)}.")
+        if body.pop(FIELD, None) is not None:
+            raise InvalidRequest(f"This server makes its own hand-offs, and takes no {FIELD}.")
+        return body, routing.affinity_key(body) if self.has_replicas else ""
 
     async def _attempt(self, route: str, body: Json, key: str, arrival: float) -> Json | Chunks:
         handoff = None  # the latest; the worker that reads one releases it
@@ -123,14 +132,6 @@ def options_by_role(options: Mapping[str, Any], by_role: Any) -> dict[str, dict[
     return {
         role: {**options, **check_mapping(f"role_options[{role!r}]", own.get(role)), "role": role} for role in ROLES
     }
-
-
-def _read(raw: bytes) -> tuple[Json, str]:
-    if not isinstance(body := decode_json(raw), dict):
-        raise InvalidRequest(f"The body must be a JSON object, not {brief(body)}.")
-    if body.pop(FIELD, None) is not None:
-        raise InvalidRequest(f"This server makes its own hand-offs, and takes no {FIELD}.")
-    return body, routing.affinity_key(body)
 
 
 async def _begun(chunks: Chunks) -> Chunks:
