@@ -190,6 +190,10 @@ def test_handles_stand_for_the_media(qwen_vl, trio):
         assert prefill.generate(other, every_logprob(), disaggregated_params=made)[0].num_cached_tokens > 16
         with pytest.raises(InvalidRequest, match="handles are for"):
             prefill.generate(qwen_vl.prompt(picture(5)), disaggregated_params=made)
+        with pytest.raises(InvalidRequest, match="Image 2: its content or options aren't"):
+            prefill.generate(qwen_vl.prompt(picture(5), picture(7)), disaggregated_params=made)
+        with pytest.raises(InvalidRequest, match="for one prompt"):
+            prefill.generate([prompt, other], disaggregated_params=made)
     with pytest.raises(InvalidRequest, match="prefill worker can't encode"):
         prefill.generate(prompt)
 
@@ -218,11 +222,18 @@ def test_a_wrong_hand_off_is_refused(qwen_vl, llama, trio, monkeypatch):
     refuses("altered", opaque_state=state[:40] + bytes([state[40] ^ 1]) + state[41:])
     refuses("format 2", opaque_state=b"inlaid\2" + state[7:])
     refuses("wasn't made by Inlaid", opaque_state=b"x")
-    refuses("wasn't made by Inlaid", request_type=None, opaque_state=None, multimodal_embedding_handles=[{"shm": "/x"}])
+    refuses(
+        "wasn't made by Inlaid",
+        request_type=None,
+        opaque_state=None,
+        first_gen_tokens=None,
+        multimodal_embedding_handles=[{"shm": "/x"}],
+    )
     refuses("needs the opaque_state", opaque_state=None)
     refuses("must be generation_only", request_type="context_only")
     refuses("first_gen_tokens", first_gen_tokens=[good.first_gen_tokens[0] + 1])
     refuses("prompt_token_ids", prompt={"prompt_token_ids": [1]})
+    refuses("isn't that of the request", prompt="Other text")
     refuses("prefilled with 1", params=replace(params, n=2))
     refuses("logprobs is 2", params=replace(params, logprobs=2))
     for family, options, cause in (
@@ -239,6 +250,19 @@ def test_a_wrong_hand_off_is_refused(qwen_vl, llama, trio, monkeypatch):
     wait_for_baseline(prefill)
     with pytest.raises(EngineError, match="has been used"):
         decode.generate(prompt, params, disaggregated_params=good)
+
+
+def test_a_list_that_fails_leaves_no_lease(trio):
+    params = SamplingParams(max_tokens=10**6)  # the decode worker's concern
+    with pytest.raises(InvalidRequest, match="Prompt 40: The prompt is empty"):
+        prefilled(trio[1], ["Some text"] * 40 + [""], params)
+    wait_for_baseline(trio[1])
+
+
+def test_bad_settings_are_refused_at_the_start(llama):
+    for options, cause in (({"handoff_host": 5}, "handoff_host"), ({"tensor_parallel_size": 2}, "role decode")):
+        with pytest.raises(ValueError, match=cause):
+            small_llm(llama, role="decode", **options)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """`inlaid serve --split`, against one engine."""
 
 import pytest
+from harness import small_llm
 from serving import CHAT, Server, media, user, wait_until
 from tiny import picture
 
-from inlaid import DisaggregatedParams
+from inlaid import DisaggregatedParams, SamplingParams
 
 
 def scores(choice):
@@ -47,6 +48,14 @@ def test_one_command_serves_a_split_as_one_engine_would(qwen_vl):
         [resumed] = whole.call(CHAT, bodies[0] | {"disaggregated_params": handoff})[1]["choices"]
         assert resumed["message"] == whole.call(CHAT, bodies[0])[1]["choices"][0]["message"]
 
+        body = {"prompt": "Hello", "max_tokens": 3, "disaggregated_params": {"request_type": "context_only"}}
+        made = whole.call("/v1/completions", body)[1]["choices"][0]["disaggregated_params"]
+        for status in (200, 410):  # its last page is in no cache, so it can be used only once
+            again = body | {"disaggregated_params": made | {"request_type": "generation_only"}}
+            assert whole.call("/v1/completions", again)[0] == status
+            whole.wait_for("num_leases", 0)
+        assert whole.call(CHAT, bodies[2] | {"disaggregated_params": handoff})[0] == 400
+
         for bad in (
             {"messages": [user(media(b"junk"))]},
             bodies[0] | {"max_tokens": 10**6},
@@ -67,3 +76,12 @@ def test_one_command_serves_a_split_as_one_engine_would(qwen_vl):
         split.other_engines[0].kill()
         assert split.process.wait(30) == 1
         wait_until(lambda: not any(each.is_running() for each in (split.engine, *split.other_engines)))
+
+
+def test_a_tensor_parallel_prefill_worker_decodes_too(qwen_vl):
+    messages = [user(media(picture(0)), "What?")]
+    with small_llm(qwen_vl, device="cpu") as llm:
+        [expected] = llm.chat(messages, SamplingParams(max_tokens=8, temperature=0))
+    with Server(qwen_vl.folder, "--split", "--tensor-parallel-size", 2, "--device", "cpu") as split:
+        _, reply = split.call(CHAT, {"messages": messages, "max_tokens": 8, "temperature": 0})
+    assert reply["choices"][0]["message"]["content"] == expected.outputs[0].text

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from inlaid.disagg.messages import Outgoing
-from inlaid.errors import EngineError, InvalidRequest
+from inlaid.errors import EngineError, InvalidRequest, LeaseEnded
 from inlaid.outputs import CompletionOutput, Logprob, RequestOutput
 from inlaid.request import Request
 from inlaid.step import Scores, Update
@@ -59,7 +59,8 @@ class Collector:
 
     def _absorb(self, update: Update) -> None:
         if update.error is not None:
-            raise (InvalidRequest if update.finish_reason == "invalid" else EngineError)(update.error)
+            failure = LeaseEnded if update.error == LeaseEnded.MESSAGE else EngineError
+            raise (InvalidRequest if update.finish_reason == "invalid" else failure)(update.error)
         if self._outgoing:
             self._outgoing.absorb(update)
         answer = self._answers[update.request_id]

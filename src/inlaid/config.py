@@ -84,8 +84,10 @@ class EngineConfig:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-        if self.tensor_parallel_size > 1 and self.role == "encoder":
-            raise ValueError("An encoder has no decoder to share, so its tensor_parallel_size must be 1.")
+        if self.tensor_parallel_size > 1 and self.role in ("encoder", "decode"):
+            raise ValueError(
+                f"tensor_parallel_size must be 1 for the role {self.role}; only prefill can be shared out."
+            )
         for name in ("quantization", "kv_cache_dtype", "deterministic"):
             if getattr(self, name) != getattr(EngineConfig, name):
                 raise ValueError(

@@ -56,6 +56,10 @@ class DisaggregatedParams:
             if not (isinstance(words, list | tuple) and [type(each) for each in words] == [int] * HASH_WORDS):
                 raise InvalidRequest(f"Each of multimodal_hashes must be {HASH_WORDS} integers, not {brief(words)}.")
 
+    @property
+    def holds_a_lease(self) -> bool:
+        return bool(self.opaque_state or self.multimodal_embedding_handles)
+
     def to_dict(self) -> dict[str, Any]:
         """Of JSON's types."""
         state = self.opaque_state

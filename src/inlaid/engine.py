@@ -9,7 +9,7 @@ from inlaid.config import EngineConfig
 from inlaid.detokenizer import Detokenizer, Vocabulary
 from inlaid.engine_base import EngineBase
 from inlaid.grammar import Grammars
-from inlaid.handoffs import Handoffs
+from inlaid.handoffs import TRANSFER_BYTES, Handoffs
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
 from inlaid.models.registry import load_model
@@ -26,6 +26,7 @@ class Engine(EngineBase):
     def __init__(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> None:
         super().__init__(checkpoint, config)
         budget = gpu_budget(self.device, config.gpu_memory_utilization) if self.device.type == "cuda" else 0
+        budget -= TRANSFER_BYTES * (config.role is not None)
         with ExitStack() as on_failure:
             self.followers = Followers(checkpoint.name, config, self.device)
             on_failure.callback(self.followers.close)
@@ -148,6 +149,9 @@ class Engine(EngineBase):
     def _finish(self, request: Request, update: Update) -> Update:
         if self.handoffs.arriving.pop(request.id, None) is None:
             self.scheduler.remove(request)
-        ticket = self.handoffs.finish(request, update.finish_reason in ("stop", "length"))
+        try:
+            ticket = self.handoffs.finish(request, update.finish_reason in ("stop", "length"))
+        except OSError as error:
+            update, ticket = Update(request.id, finish_reason="error", error=f"It can't be handed off: {error}"), b""
         text = update.text + self._detokenizers.pop(request.id).flush()
         return update._replace(text=text, num_cached_tokens=request.num_cached_tokens or 0, ticket=ticket)

@@ -16,6 +16,10 @@ class EngineError(RuntimeError):
     """The request was valid, but the engine failed to run it, or has stopped."""
 
 
+class LeaseEnded(EngineError):
+    MESSAGE = "The hand-off has expired, or has been used or released."
+
+
 class Naming:
     """Puts an item's name before an error about it. A generator would tie the error's frames into a cycle."""
 

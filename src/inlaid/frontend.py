@@ -71,9 +71,11 @@ class Frontend:
         return self._callers_tokenizer()
 
     @staticmethod
-    def release(disaggregated_params: DisaggregatedParams) -> None:
+    def release(disaggregated_params: DisaggregatedParams | None) -> None:
         """Free a hand-off that won't be used, wherever it is held. It is safe to repeat, or to call after its use."""
-        for ticket in messages.tickets_of(disaggregated_params):
+        if not isinstance(disaggregated_params, DisaggregatedParams | None):
+            raise InvalidRequest(f"release takes a DisaggregatedParams, not {type(disaggregated_params).__name__}.")
+        for ticket in messages.tickets_of(disaggregated_params or DisaggregatedParams()):
             link.release(ticket)
 
     def close(self) -> None:

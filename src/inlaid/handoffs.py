@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from inlaid.config import EngineConfig
-from inlaid.disagg.borrower import Borrower
+from inlaid.disagg.borrower import NUM_TRANSFERS, Borrower
+from inlaid.disagg.channels import BLOCK_BYTES
 from inlaid.disagg.lender import Lease, Lender, Store
 from inlaid.engine_base import Chore
 from inlaid.kernels.backend import to_device
@@ -24,6 +25,7 @@ from inlaid.step import Step, Update
 
 PAGES = b""  # the name of a lease's one store
 MOST_DEVICE_ROW_BYTES = 2**29  # of rows that have been fetched; more wait on the host
+TRANSFER_BYTES = MOST_DEVICE_ROW_BYTES + 2 * NUM_TRANSFERS * BLOCK_BYTES  # of the device, outside every pool
 LEAST_FREE_HOST_SHARE = 0.25
 
 Fail = Callable[[Request, str], Update]
@@ -105,7 +107,13 @@ class Handoffs:
             self._scheduler.pages.release(pages)
             return b""
         stores = {PAGES: Store(self._pages, pages)}
-        lease, ticket = self._lender.lend(request.id, stores, lambda ended: self._post(partial(self._take_back, ended)))
+        try:
+            lease, ticket = self._lender.lend(
+                request.id, stores, lambda ended: self._post(partial(self._take_back, ended))
+            )
+        except OSError:
+            self._scheduler.pages.release(pages)
+            raise
         self._lent[lease] = pages
         return ticket
 

@@ -35,6 +35,11 @@ def count_rows(pieces: Sequence[Piece]) -> int:
     return inlaid + sum(piece.media.num_rows for piece in pieces if isinstance(piece, Attended))
 
 
+def media_of(pieces: Sequence[Piece]) -> list[Media]:
+    """Each once, in order."""
+    return list(dict.fromkeys(piece.media for piece in pieces if isinstance(piece, Inlay | Attended)))
+
+
 def lay_out(root_key: bytes, pieces: Sequence[np.ndarray | Inlay | Attended]) -> Prompt:
     runs: list[np.ndarray] = [np.zeros(0, np.int32)]
     spans: list[Span] = []

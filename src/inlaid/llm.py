@@ -4,7 +4,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial, reduce
 from itertools import islice
 from queue import SimpleQueue
@@ -191,6 +191,8 @@ class MultimodalEncoder(LLM):
 
 
 def _builders(build: Callable[..., Prompt], prompts: Sequence[Any], handoffs: Handoffs) -> list[Callable[[], Prompt]]:
+    if isinstance(handoffs, DisaggregatedParams) and handoffs.holds_a_lease and len(prompts) > 1:
+        raise InvalidRequest(f"A hand-off is for one prompt, so {len(prompts)} prompts need a list of them.")
     each = handoffs if isinstance(handoffs, Sequence) else [handoffs] * len(prompts)
     if len(each) != len(prompts):
         raise InvalidRequest(f"There are {len(prompts)} prompts but {len(each)} DisaggregatedParams.")
@@ -200,10 +202,13 @@ def _builders(build: Callable[..., Prompt], prompts: Sequence[Any], handoffs: Ha
 def _gather(outcomes: Outcomes, count: int, return_exceptions: bool, use_tqdm: bool) -> list[Any]:
     outputs: list[Any] = [None] * count
     progress = tqdm(total=count, unit="prompt", delay=2, disable=None if use_tqdm else True, leave=False)
-    with progress, closing(outcomes):
+    with ExitStack() as on_failure, progress, closing(outcomes):
         for index, outcome in outcomes:
             if isinstance(outcome, Exception) and not return_exceptions:
                 raise type(outcome)(f"Prompt {index}: {outcome}" if count > 1 else str(outcome))
             outputs[index] = outcome
+            if handoff := getattr(outcome, "disaggregated_params", None):
+                on_failure.callback(Frontend.release, handoff)
             progress.update()
+        on_failure.pop_all()
     return outputs

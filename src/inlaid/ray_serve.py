@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
-from inlaid.config import ROLES, Access, EngineConfig
+from inlaid.config import Access, EngineConfig
 from inlaid.disagg.signing import SECRET_VARIABLE, secret
 from inlaid.errors import EngineError, InvalidRequest, check_mapping
 from inlaid.server.app import make_app
@@ -96,7 +96,7 @@ class _Router(Split):
     def __init__(self, workers: Mapping[str, Any], api_key: str | None, shared_secret: str) -> None:
         super().__init__()
         os.environ[SECRET_VARIABLE] = shared_secret
-        self._workers, self._api_key = workers, api_key
+        self.workers, self._api_key = workers, api_key
 
     def __serve_build_asgi_app__(self) -> Any:
         return make_app(self, Gate(MAX_BODY_BYTES, MAX_OPEN_REQUESTS), self._api_key)
@@ -109,7 +109,7 @@ class _Router(Split):
         return whole
 
     async def card(self) -> Json:
-        cards = [await self._workers[role].card.remote() for role in ROLES]
+        cards = [await worker.card.remote() for worker in self.workers.values()]
         return min(cards, key=lambda card: card["max_model_len"])
 
     def render_metrics(self) -> bytes:
@@ -119,7 +119,7 @@ class _Router(Split):
         return
 
     async def _replies(self, role: str, key: str, route: str, body: Json) -> Chunks:
-        call, has_ended = self._workers[role].options(stream=True, session_id=key).reply.remote(route, body), False
+        call, has_ended = self.workers[role].options(stream=True, session_id=key).reply.remote(route, body), False
         try:
             async for status, content in call:
                 if status != 200:

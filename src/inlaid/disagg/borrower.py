@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,10 @@ import torch
 from torch import Tensor
 
 from inlaid import wire
-from inlaid.disagg import channels
+from inlaid.disagg import channels, link
 from inlaid.disagg.channels import CHANNELS, Channel, beside_the_engine
 from inlaid.disagg.link import Address, Ticket, connect, release
-from inlaid.errors import EngineError
+from inlaid.errors import EngineError, LeaseEnded
 
 NUM_TRANSFERS = 4
 
@@ -26,6 +27,7 @@ class Borrower:
         self._transport, self._device = transport, device
         self._threads = ThreadPoolExecutor(NUM_TRANSFERS, thread_name_prefix="inlaid-borrower")
         self._idle: dict[Address, list[Channel]] = defaultdict(list)
+        self._silent_until: dict[Address, float] = {}
         self._lock = threading.Lock()
 
     def start(self, transfer: Callable[[], object], on_end: Callable[[str | None], None]) -> None:
@@ -52,16 +54,16 @@ class Borrower:
                     block = channel.get(sent).to(self._device).view(unit.dtype)
                     yield slice(first, first + step), block.view(len(unit), -1, unit.shape[2])
             if sent is None:
-                raise EngineError("The hand-off has expired, or has been used or released.")
+                raise LeaseEnded(LeaseEnded.MESSAGE)
 
     def release(self, ticket: bytes) -> None:
         """Without waiting."""
 
         def run() -> None:
             lease_id, address = Ticket.of(ticket)
-            if not self._idle.get(address):
+            if not (self._idle.get(address) or self._is_silent(address)):
                 return release(ticket)
-            with contextlib.suppress(EngineError), self._channel(address) as channel:
+            with contextlib.suppress(EngineError), beside_the_engine(self._device), self._channel(address) as channel:
                 wire.send(channel.link, ("release", lease_id))
                 wire.receive(channel.link)
 
@@ -77,6 +79,8 @@ class Borrower:
 
     @contextlib.contextmanager
     def _channel(self, address: Address) -> Iterator[Channel]:
+        if self._is_silent(address):
+            raise _unreadable(address, "it has just timed out")
         try:
             with contextlib.ExitStack() as on_failure:
                 channel = self._take_idle(address) or self._open(address)
@@ -88,12 +92,14 @@ class Borrower:
                         torch.cuda.current_stream().synchronize()
                 on_failure.pop_all()
         except (EOFError, OSError) as error:
-            reason = str(error) or "the connection closed"
-            raise EngineError(
-                f"The worker at {address.host} that holds the hand-off can't be read: {reason}."
-            ) from None
+            if isinstance(error, TimeoutError):  # or each transfer in the queue would hold a thread as long
+                self._silent_until[address] = time.monotonic() + link.PAUSE_SECONDS
+            raise _unreadable(address, str(error) or "the connection closed") from None
         with self._lock:
             self._idle[address].append(channel)
+
+    def _is_silent(self, address: Address) -> bool:
+        return time.monotonic() < self._silent_until.get(address, 0)
 
     def _take_idle(self, address: Address) -> Channel | None:
         with self._lock:
@@ -110,17 +116,25 @@ class Borrower:
         best_first = [name for name in CHANNELS if name != "cuda_ipc" or can_map]
         *earlier, last = best_first if self._transport == "auto" else [self._transport]
         for name in earlier:
-            with contextlib.suppress(EOFError, OSError):
+            try:
                 return self._open_as(name, address)
+            except TimeoutError:
+                raise
+            except (EOFError, OSError):
+                continue
         return self._open_as(last, address)
 
     def _open_as(self, name: str, address: Address) -> Channel:
         with contextlib.ExitStack() as on_failure:
-            link = on_failure.enter_context(connect(address, is_local=name != "tcp"))
-            wire.send(link, ("open", name))
-            channel = CHANNELS[name](link, self._device, is_lender=False)
+            opened = on_failure.enter_context(connect(address, is_local=name != "tcp"))
+            wire.send(opened, ("open", name))
+            channel = CHANNELS[name](opened, self._device, is_lender=False)
             on_failure.pop_all()
         return channel
+
+
+def _unreadable(address: Address, reason: str) -> EngineError:
+    return EngineError(f"The worker at {address.host} that holds the hand-off can't be read: {reason}.")
 
 
 def _has_closed(channel: Channel) -> bool:

@@ -55,6 +55,11 @@ class Lender:
 
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         self._config, self._device = config, device
+        if config.handoff_host != EngineConfig.handoff_host:
+            try:
+                _bind(config.handoff_host).close()
+            except (OSError, TypeError) as error:
+                raise ValueError(f"Can't listen on the handoff_host {config.handoff_host!r}: {error}") from None
         self._leases: dict[bytes, Lease] = {}  # oldest first
         self._links: set[socket.socket] = set()
         self._address: Address | None = None
@@ -83,7 +88,7 @@ class Lender:
 
     def _listen(self) -> Address:
         host, name = self._config.handoff_host, f"inlaid-{secrets.token_hex(16)}"
-        listeners = [socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)]
+        listeners = [_bind(host)]
         if sys.platform == "linux":
             listeners.append(socket.create_server("\0" + name, family=socket.AF_UNIX))
         self._start(self._accept, listeners)
@@ -142,3 +147,7 @@ class Lender:
         with lease.lock, beside_the_engine(self._device):
             store = lease.stores.get(name)
             return store and channel.put(store.read(indices).view(torch.uint8).flatten())
+
+
+def _bind(host: str) -> socket.socket:
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -11,7 +11,7 @@ import numpy as np
 from inlaid.disagg.signing import seal, unseal
 from inlaid.disaggregated_params import CONTEXT_ONLY, GENERATION_ONLY, DisaggregatedParams
 from inlaid.errors import InvalidRequest
-from inlaid.layout import Attended, Inlay, Piece
+from inlaid.layout import Attended, Inlay, Piece, media_of
 from inlaid.prompt import Media, Modality, Prompt, Span, View, digest
 from inlaid.request import Request
 from inlaid.step import ChunkResult, Resumption, Scores, Update
@@ -194,8 +194,7 @@ def _pack_prompt(prompt: Prompt, page_keys: Sequence[bytes], page_size: int) -> 
 
 
 def _pack_item(item: EncodedItem) -> Any:
-    placed = (piece for piece in item.pieces if isinstance(piece, Inlay | Attended))
-    indices = {media: index for index, media in enumerate(dict.fromkeys(piece.media for piece in placed))}
+    indices = {media: index for index, media in enumerate(media_of(item.pieces))}
 
     def pack(piece: Piece) -> Any:
         if isinstance(piece, Attended):
@@ -226,7 +225,7 @@ def _pack_media(media: Media) -> Any:
 
 def _unpack_media(packed: Sequence[Any], ticket: bytes) -> Media:
     modality, key, grid, num_rows, encoder = packed
-    return Media(Modality(modality), key, np.zeros(0), tuple(grid), num_rows, 1, encoder, ticket)
+    return Media(Modality(modality), key, np.zeros(0), tuple(grid), num_rows, num_rows, encoder, ticket)
 
 
 def _floats(values: np.ndarray) -> bytes:

@@ -23,13 +23,13 @@ def with_stand_ins(prompt: Mapping[str, Any], encoded: Sequence[EncodedItem]) ->
 
 
 def with_handles(parts: Sequence[Part], encoded: Sequence[EncodedItem]) -> list[Part]:
-    """Each item that needs a tower takes the next handle in place of its content."""
+    """Each item that needs a tower takes the next handle."""
     wanted = [part.reader.name for part in parts if isinstance(part, Item) and part.reader and not part.is_encoded]
     if wanted != (given := [item.modality for item in encoded]):
         raise InvalidRequest(f"The prompt's items are {wanted}, but the handles are for {given}.")
     handles = iter(encoded)
     return [
-        part._replace(value=next(handles), uuid=None) if isinstance(part, Item) and part.needs_tower else part
+        part._replace(handle=next(handles), uuid=None) if isinstance(part, Item) and part.needs_tower else part
         for part in parts
     ]
 
@@ -41,6 +41,22 @@ def common_root(root_key: bytes, is_salted: bool, others: Sequence[bytes]) -> by
     return others[0] if others else root_key
 
 
-def check_same_tokens(given: Any, prompt: Prompt) -> None:
-    if given is not None and not np.array_equal(given, prompt.token_ids):
-        raise InvalidRequest("prompt_token_ids aren't those of the request that this hand-off came from.")
+def check_same_prompt(sent: Prompt, resumed: Prompt) -> None:
+    keys = [
+        (own.media.key, other.media.key)
+        for own, other in zip(sent.places, resumed.places, strict=False)
+        if not own.media.is_ready
+    ]
+    if not np.array_equal(sent.token_ids, resumed.token_ids) or any(own != other for own, other in keys):
+        raise InvalidRequest("The prompt isn't that of the request that this hand-off came from.")
+
+
+def check_has_handles(parts: Sequence[Part], role: str | None) -> None:
+    for part in parts:
+        if (
+            isinstance(part, Item)
+            and part.needs_tower
+            and (role == "decode" or (role == "prefill" and not part.handle))
+        ):
+            earlier = "an encoder's" if role == "prefill" else "a prefill worker's"
+            raise InvalidRequest(f"{part.name}: a {role} worker can't encode it, and needs {earlier} hand-off.")

@@ -18,7 +18,7 @@ from inlaid.disaggregated_params import CONTEXT_ONLY, GENERATION_ONLY, Disaggreg
 from inlaid.errors import InvalidRequest, Naming, check_mapping
 from inlaid.inputs.chat import ChatTemplate
 from inlaid.inputs.forms import PROMPT_KEYS, Forms, Part
-from inlaid.inputs.handles import check_same_tokens, common_root, with_handles, with_stand_ins
+from inlaid.inputs.handles import check_has_handles, check_same_prompt, common_root, with_handles, with_stand_ins
 from inlaid.inputs.items import Item, ItemLoader
 from inlaid.inputs.named import NamedItems
 from inlaid.inputs.tokenizer import PromptTokenizer
@@ -66,7 +66,7 @@ class Intake:
         cache_salt: Any = None,
         handoff: Any = None,
     ) -> Prompt:
-        if (handoff := self._checked(handoff)).request_type == GENERATION_ONLY:
+        if (handoff := self._checked(handoff)).request_type == GENERATION_ONLY and messages == []:
             return self._resumed(handoff, cache_salt)
         parts, encoded = self._chat.render(messages, tools, chat_template_kwargs), open_items(self.identity, handoff)
         return self._build(parts, mm_processor_kwargs, cache_salt, handoff, encoded, add_special_tokens=False)
@@ -75,8 +75,12 @@ class Intake:
         if not isinstance(prompt, str | Mapping):
             raise InvalidRequest(f"A prompt must be a string or a dict, not {type(prompt).__name__}.")
         prompt = check_mapping("The prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt, PROMPT_KEYS)
-        if (handoff := self._checked(handoff)).request_type == GENERATION_ONLY:
-            return self._resumed(handoff, prompt.get("cache_salt"), prompt.get("prompt_token_ids"))
+        is_bare = {key for key, value in prompt.items() if value is not None} <= {"prompt_token_ids", "cache_salt"}
+        if (handoff := self._checked(handoff)).request_type == GENERATION_ONLY and is_bare:
+            resumed = self._resumed(handoff, prompt.get("cache_salt"))
+            if not np.array_equal(prompt.get("prompt_token_ids", resumed.token_ids), resumed.token_ids):
+                raise InvalidRequest("prompt_token_ids aren't those of the request that this hand-off came from.")
+            return resumed
         encoded = open_items(self.identity, handoff)
         parts = self._forms.parts_of(with_stand_ins(prompt, encoded))
         given = prompt.get("parts") or [prompt.get("prompt")]
@@ -96,9 +100,9 @@ class Intake:
         if not isinstance(handoff, DisaggregatedParams):
             raise InvalidRequest(f"disaggregated_params must be a DisaggregatedParams, not {type(handoff).__name__}.")
         handoff = replace(handoff)  # its fields may have been set since it was checked
-        if self._config.role == "encoder" and (handoff.opaque_state or handoff.multimodal_embedding_handles):
+        if self._config.role == "encoder" and (handoff.holds_a_lease or handoff.request_type == GENERATION_ONLY):
             raise InvalidRequest("An encoder is the first worker of a split, and takes no hand-off.")
-        if handoff.opaque_state is not None and handoff.request_type != GENERATION_ONLY:
+        if (handoff.opaque_state or handoff.first_gen_tokens) and handoff.request_type != GENERATION_ONLY:
             raise InvalidRequest(f"This hand-off has been prefilled, so its request_type must be {GENERATION_ONLY}.")
         if handoff.request_type in (CONTEXT_ONLY, GENERATION_ONLY) and self._config.tensor_parallel_size > 1:
             raise InvalidRequest(f"A tensor-parallel worker can't hand pages over, as {handoff.request_type} needs.")
@@ -109,10 +113,9 @@ class Intake:
             raise InvalidRequest(f"cache_salt must be a string, not {type(salt).__name__}.")
         return common_root(digest(self._model_key, (salt or "").encode(errors="surrogatepass")), bool(salt), others)
 
-    def _resumed(self, handoff: DisaggregatedParams, salt: Any, token_ids: Any = None) -> Prompt:
+    def _resumed(self, handoff: DisaggregatedParams, salt: Any) -> Prompt:
         prompt = open_state(self.identity, handoff)
         self._root_key(salt, [prompt.root_key])
-        check_same_tokens(token_ids, prompt)
         self._check_length(len(prompt))
         return prompt
 
@@ -126,13 +129,18 @@ class Intake:
         *,
         add_special_tokens: bool,
     ) -> Prompt:
-        root_key = self._root_key(salt, [item.root_key for item in encoded])
+        resumed = self._resumed(handoff, salt) if handoff.request_type == GENERATION_ONLY else None
+        root_key = resumed.root_key if resumed else self._root_key(salt, [item.root_key for item in encoded])
         parts = with_handles(parts, encoded) if encoded else parts
+        check_has_handles(() if resumed else parts, self._config.role)
         by_part = self._load(parts, options_by_reader(self._readers, options), root_key)
         prompt = lay_out(root_key, self._tokenise([piece for own in by_part for piece in own], add_special_tokens))
         if not len(prompt):
             raise InvalidRequest("The prompt is empty.")
         self._check_length(len(prompt))
+        if resumed:
+            check_same_prompt(prompt, resumed)
+            return resumed
         if self._config.role == "encoder":
             items = [
                 EncodedItem(part.reader.name, root_key, own)

@@ -30,7 +30,7 @@ from inlaid.inputs.sounds import (
     start_time,
 )
 from inlaid.inputs.sources import is_file, open_source, read_source
-from inlaid.layout import Attended, Inlay, Piece, count_rows
+from inlaid.layout import Inlay, Piece, count_rows, media_of
 from inlaid.models.encoder import EncoderReader
 from inlaid.models.mel import HOP, SAMPLE_RATE
 from inlaid.models.readers import AudioReader, ImagePlan, ImageReader, Layers, Reader, VideoReader
@@ -51,6 +51,7 @@ class Item(NamedTuple):
     uuid: str | None = None  # names its content for later requests
     stand_in: int | np.ndarray = 0  # for `Embeds`
     num_placeholders: int | None = None  # if the caller has written one for each row
+    handle: EncodedItem | None = None  # if an encoder has made its rows
 
     @property
     def needs_tower(self) -> bool:
@@ -91,15 +92,8 @@ class ItemLoader:
                     "this model writes words among its rows, so it needs one placeholder, not one a row"
                 )
             return Opened.done(pieces)
-        if isinstance(value, EncodedItem) and self._config.role != "decode":
-            for media in (piece.media for piece in value.pieces if isinstance(piece, Inlay)):
-                self._check_room(media.num_rows, 0, "it", reader)
-            return Opened.done(value.pieces)
-        if not self._config.has_towers:
-            earlier = "an encoder's" if self._config.role == "prefill" else "a prefill worker's"
-            raise InvalidRequest(
-                f"a {self._config.role} worker can't encode it, and needs {earlier} disaggregated_params"
-            )
+        if item.handle is not None:
+            return self._handed_over(item, item.handle, layers, root_key, files)
         if isinstance(reader, EncoderReader):
             if isinstance(
                 value, Image | Video | Audio
@@ -125,6 +119,24 @@ class ItemLoader:
 
     def rows(self, value: Any) -> np.ndarray:
         return read_rows(value, self._hidden_size, self._dtype)
+
+    def _handed_over(
+        self, item: Item, handle: EncodedItem, layers: Layers, root_key: bytes, files: ExitStack
+    ) -> Opened:
+        """Content that comes beside its handle must be what was encoded."""
+        assert item.reader is not None
+        for media in media_of(handle.pieces):
+            self._check_room(media.num_rows, 0, "it", item.reader)
+        if (item.value.source if isinstance(item.value, Image | Video | Audio) else item.value) is None:
+            return Opened.done(handle.pieces)
+        sent = self.open(item._replace(handle=None), layers, root_key, files)
+
+        def decode() -> Sequence[Piece]:
+            if [each.key for each in media_of(sent.decode())] != [each.key for each in media_of(handle.pieces)]:
+                raise InvalidRequest("its content or options aren't those that its handle was made from")
+            return handle.pieces
+
+        return Opened(count_rows(handle.pieces), decode)
 
     def _embeds(self, value: Embeds | Media, stand_in: int | np.ndarray) -> list[Piece]:
         if isinstance(value, Media):
@@ -268,8 +280,7 @@ class ItemLoader:
 
     def _remember(self, key: Hashable | None, pieces: Sequence[Piece]) -> Sequence[Piece]:
         if key is not None:
-            items = {piece.media for piece in pieces if isinstance(piece, Inlay | Attended)}
-            self._memo.put(key, pieces, sum(media.data.nbytes for media in items))
+            self._memo.put(key, pieces, sum(media.data.nbytes for media in media_of(pieces)))
         return pieces
 
     def _checked(self, reader: Reader, plan: ImagePlan, size: tuple[int, int]) -> ImagePlan:
@@ -280,7 +291,7 @@ class ItemLoader:
         for need, limit, unit, option in (
             (num_patches, self._capacity.max_item_patches, "patches", "max_encoder_patches"),
             (
-                0 if reader.most_attended_rows else num_rows,
+                0 if reader.most_attended_rows or self._config.role == "decode" else num_rows,
                 self._capacity.num_media_rows,
                 "tokens",
                 "encoder_cache_tokens",

@@ -51,11 +51,14 @@ class RequestFactory:
         self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], name: str, spare_seed: int
     ) -> list[Request]:
         """One request for each of the `n` answers. They share the prompt's pages through the prefix cache."""
-        sampling = self._resolve(params, prompt)
-        seed = spare_seed if params.seed is None else params.seed
         split = prompt.split or Split()
-        if split.hands_off:
-            sampling = replace(sampling, max_tokens=1)
+        if split.hands_off:  # one token, which may still be too early to be the last
+            first_only = replace(params, max_tokens=1, min_tokens=0)
+            min_tokens = self._defaults["min_tokens"] if params.min_tokens is None else params.min_tokens
+            sampling = replace(self._resolve(first_only, prompt), min_tokens=min_tokens or 0)
+        else:
+            sampling = self._resolve(params, prompt)
+        seed = spare_seed if params.seed is None else params.seed
         page_keys = list(split.page_keys)
         extend_page_keys(page_keys, prompt, prompt.token_ids.tolist(), self._capacity.page_size)
         requests = []

@@ -23,7 +23,9 @@ def _contents(body: Json) -> Iterator[list[Any]]:
 
 
 def first_item(body: Json) -> Json | None:
-    return next((part for content in _contents(body) for part in content if needs_tower(part)), None)
+    """That the encoder must see. That includes named embeddings, which may come again beside an image."""
+    parts = (part for content in _contents(body) for part in content if isinstance(part, dict))
+    return next((part for part in parts if needs_tower(part) or part.get("uuid")), None)
 
 
 def affinity_key(body: Json) -> str:

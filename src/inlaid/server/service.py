@@ -16,7 +16,7 @@ from inlaid.config import Access, EngineConfig
 from inlaid.disaggregated_params import CONTEXT_ONLY, DisaggregatedParams
 from inlaid.engine_host import EngineHost
 from inlaid.engine_process import EngineProcess
-from inlaid.errors import EngineError, InvalidRequest, Naming, brief, without_frames
+from inlaid.errors import EngineError, InvalidRequest, LeaseEnded, Naming, brief, without_frames
 from inlaid.grammar import THINKING_TAGS
 from inlaid.inputs.payloads import read_tensor
 from inlaid.models.checkpoint import Checkpoint
@@ -260,6 +260,8 @@ def error_reply(error: Exception, is_running: bool = True) -> tuple[int, Json]:
         return (
             problem(404, str(error), "model_not_found") if isinstance(error, UnknownModel) else problem(400, str(error))
         )
+    if isinstance(error, LeaseEnded):
+        return problem(410, str(error))
     if not isinstance(error, EngineError):
         logging.getLogger("inlaid").error("A request failed.", exc_info=error)
     return problem(500 if is_running else 503, str(error) if isinstance(error, EngineError) else "The server failed.")

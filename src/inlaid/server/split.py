@@ -29,6 +29,7 @@ class Split(ABC):
     """A subclass says how to reach a role."""
 
     has_replicas = False
+    workers: Mapping[str, Any]  # by role
 
     def __init__(self) -> None:
         self._parsers = ThreadPoolExecutor(2, thread_name_prefix="inlaid-router")
@@ -70,7 +71,7 @@ class Split(ABC):
             if routing.first_item(body):
                 handoff = await hand_on("encoder", None)
                 body = routing.without_media(body)
-            if routing.is_one_step(body):
+            if "decode" not in self.workers or routing.is_one_step(body):
                 answer = await self.ask("prefill", key, route, body | {FIELD: handoff}, arrival)
             else:
                 handoff = await hand_on("prefill", CONTEXT_ONLY)
@@ -95,12 +96,12 @@ class LocalSplit(Split):
     def __init__(self, model: str, name: str, access: Access, options: Mapping[str, Any], by_role: Any) -> None:
         super().__init__()
         settings = options_by_role(options, by_role)
-        if settings["prefill"].get("device") == settings["decode"].get("device"):
+        if "decode" in settings and settings["prefill"].get("device") == settings["decode"].get("device"):
             for role, share in SHARES_OF_ONE_GPU.items():
                 if "gpu_memory_utilization" not in (by_role or {}).get(role, {}):
                     settings[role]["gpu_memory_utilization"] = share * options.get("gpu_memory_utilization", 0.9)
         with ThreadPoolExecutor() as starters, contextlib.ExitStack() as on_failure:
-            started = {role: starters.submit(Service, model, name, access, settings[role]) for role in ROLES}
+            started = {role: starters.submit(Service, model, name, access, settings[role]) for role in settings}
             for future in started.values():
                 if future.exception() is None:
                     on_failure.callback(future.result().close)
@@ -129,9 +130,17 @@ class LocalSplit(Split):
 
 def options_by_role(options: Mapping[str, Any], by_role: Any) -> dict[str, dict[str, Any]]:
     own = check_mapping("role_options", by_role, ROLES)
-    return {
+    settings: dict[str, dict[str, Any]] = {
         role: {**options, **check_mapping(f"role_options[{role!r}]", own.get(role)), "role": role} for role in ROLES
     }
+    if settings["prefill"].get("tensor_parallel_size", 1) != 1:  # it can't hand its pages over, so it decodes too
+        if "decode" in own:
+            raise ValueError(
+                "A tensor-parallel prefill worker decodes too, so there is no decode role to give options."
+            )
+        del settings["decode"]
+        settings["encoder"]["tensor_parallel_size"] = 1
+    return settings
 
 
 async def _begun(chunks: Chunks) -> Chunks:
