@@ -18,6 +18,7 @@ from inlaid.bench.omni import Ming, QwenOmni
 from inlaid.bench.report import Figure, Report
 from inlaid.bench.spread import describe_spread
 from inlaid.bench.subjects import Files, LlamaVision, QwenVL, Subject
+from inlaid.config import EngineConfig
 from inlaid.engine_thread import EngineThread
 from inlaid.layers.weights import random_std
 from inlaid.llm import LLM
@@ -126,6 +127,9 @@ def _inlaid_answer(subject: Subject, llm: LLM) -> Answer:
         for output in llm.generate(prompts, SamplingParams(max_tokens=max_tokens, ignore_eos=True), use_tqdm=False):
             work = len(output.prompt_token_ids) - len(question), len(output.outputs[0].token_ids)
             assert work == (subject.num_opening_tokens, max_tokens), "This isn't the floor's work."
+            if subject.num_opening_tokens >= EngineConfig.block_size:  # only whole pages are cached
+                cached_share = round(output.num_cached_tokens / subject.num_opening_tokens, 1)
+                assert cached_share == (question is not QUESTION), "This isn't the floor's work."
         # A follow-up runs no encoder, and every other request runs them all.
         num_hits = llm._host.stats.mm_cache_hits - num_hits
         assert num_hits == subject.num_items * (question is not QUESTION), "This isn't the floor's work."

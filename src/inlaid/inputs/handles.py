@@ -24,7 +24,7 @@ def with_stand_ins(prompt: Mapping[str, Any], encoded: Sequence[EncodedItem]) ->
 
 def with_handles(parts: Sequence[Part], encoded: Sequence[EncodedItem]) -> list[Part]:
     """Each item that needs a tower takes the next handle."""
-    wanted = [part.reader.name for part in parts if isinstance(part, Item) and part.reader and not part.is_encoded]
+    wanted = [part.reader.name for part in parts if isinstance(part, Item) and part.reader and part.needs_tower]
     if wanted != (given := [item.modality for item in encoded]):
         raise InvalidRequest(f"The prompt's items are {wanted}, but the handles are for {given}.")
     handles = iter(encoded)
