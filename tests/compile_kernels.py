@@ -13,11 +13,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from inlaid.kernels import backend, paging
-from inlaid.kernels.activation import silu_and_mul
+from inlaid.kernels.activation import activate
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.experts import run_experts
-from inlaid.kernels.matmul import lone_product
+from inlaid.kernels.fp8 import as_slots, count_slot_bytes, parts_of, quantise
+from inlaid.kernels.matmul import prepare_product
+from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.norm import add_norm
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.penalties import SETTINGS, adjust_logits
@@ -26,27 +28,35 @@ from inlaid.kernels.routing import Rule, route
 from inlaid.kernels.segment_attention import plan_segments, segment_attention
 
 
-def launch_everything(dtype):
+def launch_everything(dtype, in_fp8):
     def zeros(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype)
 
+    def stored(*shape):
+        return quantise(zeros(*shape)) if in_fp8 else zeros(*shape)
+
     add_norm(zeros(3, 3584), zeros(3, 3584), zeros(3584), None, 1e-6)
     add_norm(zeros(3, 768), None, zeros(768), zeros(768), 1e-6)
-    silu_and_mul(zeros(3, 2 * 18944))
+    activate(zeros(3, 2 * 18944), "swiglu")
     qkv, cache, slots = zeros(3, 36, 128), zeros(32, 8, 128), zeros(3, dtype=torch.int32)
+    if in_fp8:
+        cache = as_slots(zeros(32, count_slot_bytes(8, 128), dtype=torch.uint8), 8, 128)
     rotate(qkv, rotation_of(torch.zeros(3, 64)), 4, HeadNorm(zeros(32, 128), 1e-6), cache, slots)
     rotate(zeros(3, 48, 80), rotation_of(torch.zeros(3, 40)), 16)
     sequences = paging.Sequences(np.array([0, 0]), np.array([2, 1]), np.array([0, 1]), np.array([0, 1]), 16)
     for runs in (sequences, paging.CrossRuns(*sequences[:4], paging.Folding(16, 4, 8))):
         tiles = {name: torch.tensor(each).int() for name, each in paging.tile_arrays(runs).items()}
-        paged_attention(qkv[:, :28], cache, paging.plan(runs, tiles, slots, dtype))
+        for is_deterministic in (False, True):
+            paged_attention(qkv[:, :28], cache, paging.plan(runs, tiles, slots, dtype, is_deterministic))
     for head_size in (64, 80):
         segment_attention(zeros(3, 48, head_size), plan_segments(np.array([3]), qkv.device))
     for num_rows in (1, 8, 50, 200, 500):
         rule = Rule(16, 8, sigmoid=num_rows > 8, num_groups=4, num_kept_groups=2)
         routing = route(torch.zeros(num_rows, 48), rule, zeros(num_rows, dtype=torch.int32), torch.zeros(3, 16))
-        run_experts(zeros(num_rows, 2048), zeros(16, 1536, 2048), zeros(16, 2048, 768), routing)
-    lone_product(zeros(1, 4096), zeros(8, 4096), zeros(8))
+        run_experts(zeros(num_rows, 2048), stored(16, 1536, 2048), stored(16, 2048, 768), routing)
+    for num_rows in (1, 600):
+        matrix = Matrix(*parts_of(stored(64, 4096)), zeros(64), "swiglu")
+        prepare_product(matrix, dtype, few_rows=True, is_deterministic=num_rows > 1)(zeros(num_rows, 4096))
     scores, rows = torch.zeros(1, 152064), zeros(1, dtype=torch.int64)
     adjust_logits(scores.to(dtype), rows, torch.zeros(1, len(SETTINGS)), scores.int(), scores)
     draw(scores, rows)
@@ -71,7 +81,9 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     for dtype in (torch.bfloat16, torch.float32):
-        launch_everything(dtype)
+        launch_everything(dtype, in_fp8=False)
+    if capability >= 89:
+        launch_everything(torch.bfloat16, in_fp8=True)
     print(json.dumps(shared_bytes))
 
 

@@ -24,9 +24,9 @@ def count_flops(work):
 
 def test_tower_floors_count_what_torch_counts(families):
     qwen, smolvlm = families("qwen2_5_vl"), families("smolvlm")
-    pixels = qwen.images([picture(0, 140, 140)], return_tensors="pt")
+    pixels = qwen.images([picture(0, 140, 168)], return_tensors="pt")
     counted = count_flops(lambda: qwen.model.model.get_image_features(**pixels))
-    assert qwen_tower_flops(qwen.model.config.vision_config, 5) == pytest.approx(counted, rel=1e-3)
+    assert qwen_tower_flops(qwen.model.config.vision_config, 5, 6) == pytest.approx(counted, rel=1e-3)
     counted = count_flops(lambda: smolvlm.model.model.get_image_features(torch.ones(1, 1, 3, 32, 32)))
     assert smolvlm_tile_flops(smolvlm.model.config) == pytest.approx(counted, rel=1e-3)
 
@@ -62,9 +62,9 @@ def test_the_30b_floor_counts_active_experts_and_what_torch_counts_in_the_towers
     work, _ = QwenOmni(tmp_path).work()
     assert work.weight_bytes / 2 == pytest.approx(3.04e9, rel=0.005)
     qwen = families("qwen3_vl")
-    pixels = qwen.images([picture(0, 140, 140)], return_tensors="pt")
+    pixels = qwen.images([picture(0, 140, 168)], return_tensors="pt")
     counted = count_flops(lambda: qwen.model.model.get_image_features(**pixels))
-    assert qwen3_tower_flops(qwen.model.config.vision_config, 5) == pytest.approx(counted, rel=1e-3)
+    assert qwen3_tower_flops(qwen.model.config.vision_config, 5, 6) == pytest.approx(counted, rel=1e-3)
 
 
 def test_every_photo_is_different():

@@ -15,17 +15,19 @@ from harness import DEVICE
 from PIL import Image
 
 from inlaid.kernels import backend, paging
-from inlaid.kernels.activation import silu_and_mul
+from inlaid.kernels.activation import activate
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.experts import run_experts
-from inlaid.kernels.matmul import float32_product, lone_product
+from inlaid.kernels.matmul import prepare_product
+from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.norm import add_norm
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adjust_logits
 from inlaid.kernels.rotary import HeadNorm, rotate, rotation_of
 from inlaid.kernels.routing import Rule, route
 from inlaid.kernels.segment_attention import plan_segments, segment_attention
+from inlaid.kernels.tiled_product import Tiling, tiled_product
 
 # Relative to the result's norm: a few roundings of the type.
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -76,10 +78,19 @@ def test_add_norm(dtype, centred, adds):
     assert_close(stream, total)
 
 
-def test_silu_and_mul(dtype):
-    gate_up = random(3, 2 * 1100, dtype=dtype) * 3
-    gate, up = gate_up.double().chunk(2, 1)
-    assert_close(silu_and_mul(gate_up), F.silu(gate) * up)
+ACTIVATIONS = {
+    "": lambda x: x,
+    "swiglu": lambda x: F.silu(x[:, 0::2]) * x[:, 1::2],
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activate(dtype, name):
+    x = random(3, 2200, dtype=dtype) * 3
+    assert_close(activate(x.clone(), name), ACTIVATIONS[name](x.double()))
 
 
 @pytest.mark.parametrize(("head_size", "normed", "cached"), [(128, False, True), (32, True, True), (80, False, False)])
@@ -214,7 +225,7 @@ def test_every_kernel_compiles_for_smaller_cards(capability):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
     shared_bytes = json.loads(subprocess.check_output(command, env=environment))
     kernels = {name for file in folder.glob("*.py") for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
-    assert set(shared_bytes) == kernels
+    assert set(shared_bytes) == kernels - ({"quantise_kernel"} if capability < 89 else set())  # it has no FP8
     assert max(shared_bytes.values()) <= 99 * 1024
 
 
@@ -277,8 +288,28 @@ def test_experts_at_full_size(count, width, inner):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("count", "width"), [(7, 150), (4, 4200)])
-def test_lone_product(dtype, count, width):
-    x, weight, bias = random(1, width, dtype=dtype), random(count, width, dtype=dtype), random(count, dtype=dtype)
-    assert_close(lone_product(x, weight, bias), x.double() @ weight.double().T + bias)
-    assert_close(float32_product(x, weight), x.double() @ weight.double().T)
+def product_in_float64(x, weight, bias, activation=""):
+    return ACTIVATIONS[activation](x.double() @ weight.double().T + bias)
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("num_rows", "count", "width", "activation"),
+    [(1, 7, 150, ""), (1, 6, 4200, "swiglu"), (1, 16, 32, "gelu"), (70, 150, 70, "swiglu"), (5, 80, 160, "gelu_tanh")],
+)
+def test_product(dtype, num_rows, count, width, activation, is_deterministic):
+    x, bias = random(num_rows, width, dtype=dtype), random(count, dtype=dtype)
+    weight = random(count, width, dtype=dtype) / width**0.5
+    options = {"few_rows": True, "is_deterministic": is_deterministic}
+    product = prepare_product(Matrix(weight, None, bias, activation), dtype, **options)
+    assert_close(product(x), product_in_float64(x, weight, bias, activation))
+    assert_close(prepare_product(Matrix(weight), dtype, in_float32=True, **options)(x), x.double() @ weight.double().T)
+
+
+@pytest.mark.parametrize("activation", ["", "swiglu"])
+def test_a_product_by_bulk_copies(interpreted, activation):
+    x, weight, bias = (random(*shape, dtype=torch.float16) for shape in ((300, 80), (176, 80), (176,)))
+    if DEVICE == "cuda" and not backend.is_hopper(x.device):
+        pytest.skip("needs Hopper")
+    actual = tiled_product(x, Matrix(weight, None, bias, activation), x.dtype, Tiling(16, 64, 64, 4, 2, True, 0, 1))
+    assert_close(actual, product_in_float64(x, weight, bias, activation))

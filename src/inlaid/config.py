@@ -13,6 +13,8 @@ MAX_ITEMS = 1024
 ROLES = ("encoder", "prefill", "decode")
 CHOICES = {
     "load_format": ("auto", "dummy"),
+    "quantization": ("fp8", None),
+    "kv_cache_dtype": ("auto", "fp8"),
     "role": (*ROLES, None),
     "handoff_transport": ("auto", "cuda_ipc", "shm", "tcp"),
 }
@@ -50,9 +52,9 @@ class EngineConfig:
     max_video_seconds: int = _option(4 * 3600, "The longest video file.")
     max_audio_seconds: int = _option(4 * 3600, "The longest recording.")
     seed: int | None = _option(None, "Seeds the requests that have no seed of their own.")
-    quantization: str | None = _option(None)
-    kv_cache_dtype: str = _option("auto")
-    deterministic: bool = _option(False)
+    quantization: str | None = _option(None, "fp8: multiply in 8 bits, in the towers too. Default: as stored.")
+    kv_cache_dtype: str = _option("auto", "auto for the model's dtype, or fp8.")
+    deterministic: bool = _option(False, "Give a request the same bits, however it is batched, chunked or cached.")
     tensor_parallel_size: int = _option(1, "GPUs to share the decoder between.")
     role: str | None = _option(None, "encoder, prefill or decode: load only that stage's weights.")
     handoff_host: str = _option("127.0.0.1", "This worker's address, at which the next one reads its hand-offs.")
@@ -77,7 +79,7 @@ class EngineConfig:
         for modality, limit in check_mapping("limit_mm_per_prompt", self.limit_mm_per_prompt).items():
             check_integer(f"limit_mm_per_prompt[{modality!r}]", limit, 0)
         check_number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0, 2**20)
-        for name in ("enable_prefix_caching", "enforce_eager"):
+        for name in ("enable_prefix_caching", "enforce_eager", "deterministic"):
             check_boolean(name, getattr(self, name))
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1)
         check_number("lease_seconds", self.lease_seconds, 0.001, 1e6)
@@ -88,11 +90,6 @@ class EngineConfig:
             raise ValueError(
                 f"tensor_parallel_size must be 1 for the role {self.role}; only prefill can be shared out."
             )
-        for name in ("quantization", "kv_cache_dtype", "deterministic"):
-            if getattr(self, name) != getattr(EngineConfig, name):
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} isn't supported; only {getattr(EngineConfig, name)!r} is."
-                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +114,8 @@ class Capacity:
     num_pages: int
     page_size: int
     cross_page_rows: int = 0  # an attended item's rows in a page, if the model has such items
+    has_fp8_pages: bool = False
+    is_deterministic: bool = False
 
     def count_cross_pages(self, num_rows: int) -> int:
         return -(-num_rows // self.cross_page_rows)

@@ -71,7 +71,9 @@ class EncoderEngine(EngineBase):
         self._do_chores()
         items = self._choose()
         fresh: dict[bytes, Store] = {}
-        failures = encode_apart(list(items.values()), partial(self._encode, fresh))
+        failures = encode_apart(
+            list(items.values()), partial(self._encode, fresh), one_by_one=self.capacity.is_deterministic
+        )
         if fresh and self.device.type == "cuda":  # the next worker can prepare while the device is still busy
             previous, self._written = self._written, torch.cuda.current_stream().record_event()
             for store in fresh.values():

@@ -1,7 +1,6 @@
 """Tensor parallelism. The first rank is the engine; the others only run their share of each forward pass."""
 
 import contextlib
-import math
 import socket
 import tempfile
 from collections.abc import Callable, Sequence
@@ -17,12 +16,14 @@ from torch import Tensor
 from inlaid import wire
 from inlaid.children import link_to_parent, start_child, wait_or_kill
 from inlaid.config import EngineConfig
+from inlaid.kernels.fp8 import parts_of
 from inlaid.kernels.paging import Group, Tiles
 from inlaid.layers.batch import Batch
 from inlaid.layers.shard import Shard
 from inlaid.models.base import Model
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.registry import choose_device, choose_dtype, load_model
+from inlaid.runner.kv_cache import as_layers, new_slots
 
 PATIENCE = timedelta(minutes=10)
 
@@ -31,7 +32,7 @@ class Followers:
     """They start loading at once."""
 
     def __init__(self, model: str, config: EngineConfig, device: torch.device) -> None:
-        self.shard, self._device = Shard(0, config.tensor_parallel_size), device
+        self.shard, self._device = Shard(0, config.tensor_parallel_size, config.deterministic), device
         devices = [
             str(choose_device("cpu" if device.index is None else f"cuda:{device.index + rank}"))
             for rank in range(1, self.shard.size)
@@ -70,7 +71,7 @@ class Followers:
             shapes = [
                 None if each is None else (str(each.dtype).removeprefix("torch."), each.shape[:]) for each in tensors
             ]
-            self._tell((len(batch.caches[0]), plan[3:] if isinstance(plan, Tiles) else None, shapes))
+            self._tell((len(parts_of(batch.caches[0])[0]), plan[3:] if isinstance(plan, Tiles) else None, shapes))
             _broadcast(self.shard, tensors)
             return forward(batch)
 
@@ -103,7 +104,7 @@ def _follow(link: socket.socket) -> None:
     name, options, rank = wire.receive(link)
     try:
         checkpoint, config = Checkpoint(name), EngineConfig(**options)
-        device, shard = choose_device(config.device), Shard(rank, config.tensor_parallel_size)
+        device, shard = choose_device(config.device), Shard(rank, config.tensor_parallel_size, config.deterministic)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         model = load_model(checkpoint, config, device, dtype := choose_dtype(config.dtype, checkpoint, device), shard)
@@ -118,9 +119,9 @@ def _follow(link: socket.socket) -> None:
     (num_layers, *heads), cache = model.cache_shape, torch.empty(0)
     while True:
         num_slots, geometry, shapes = wire.receive(link)
-        if cache.numel() != num_slots * math.prod(model.cache_shape):  # the first rank measures before it settles
+        if len(cache) != num_layers * num_slots:  # the first rank measures before it settles
             del cache
-            cache = torch.empty((num_layers, num_slots, *heads), dtype=dtype, device=device)
+            cache = new_slots(num_layers * num_slots, heads, device, dtype, config.kv_cache_dtype == "fp8")
         tensors: list[Any] = [each and empty(*each) for each in shapes]
         _broadcast(shard, tensors)
         inputs, positions, modalities, slots, *planned = tensors
@@ -129,7 +130,9 @@ def _follow(link: socket.socket) -> None:
             if geometry
             else [Group(*planned[at : at + 3]) for at in range(0, len(planned), 3)]
         )
-        model.forward(Batch(inputs, positions, (), modalities, slots, plan, cache.unbind(), None))
+        caches = as_layers(cache.chunk(num_layers), heads)
+        model.forward(Batch(inputs, positions, (), modalities, slots, plan, caches, None))
+        del caches
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Plain data: what the scheduler tells the runner, what comes back, and what the engine passes on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from inlaid.prompt import Media, Prompt
@@ -29,6 +29,11 @@ class Chunk(NamedTuple):
     samples: bool  # whether it reaches the end of its sequence
     scored: range  # positions whose next prompt token wants a log-probability
     cross: CrossTable = CrossTable()
+
+    def rows(self) -> Iterator["Chunk"]:
+        """A chunk for each of its positions."""
+        for offset, start in enumerate(range(self.start, self.end)):
+            yield self._replace(start=start, end=start + 1, token_ids=self.token_ids[offset : offset + 1])
 
 
 class Admission(NamedTuple):

@@ -1,13 +1,16 @@
 """The least time that the hardware allows: its measured ceilings, and a model's work from its dimensions."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from inlaid.kernels.matmul import prepare_product
+from inlaid.kernels.cpu_product import prepare_cpu_product
+from inlaid.kernels.matrix import Matrix
+from inlaid.models.registry import choose_device
 
 WEIGHT_BYTES = 2
 
@@ -17,11 +20,18 @@ class Ceilings(NamedTuple):
     bytes_per_second: float
 
 
+def gpu_for(workload: str, options: Mapping[str, Any]) -> torch.device:
+    if (device := choose_device(options["device"])).type != "cuda":
+        raise ValueError(f"The workload {workload} needs a CUDA GPU. Without one, try `inlaid bench cpu`.")
+    torch.cuda.set_device(device)
+    return device
+
+
 def measure_ceilings(device: torch.device) -> Ceilings:
     on_gpu = device.type == "cuda"
     size, dtype = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)  # zeros would run faster than real data
-    tuned = prepare_product(right, None, dtype, few_rows=False)
+    tuned = prepare_cpu_product(Matrix(right), dtype, few_rows=False)  # on a GPU, cuBLAS
     flops = 2 * size**3 / min(_time(lambda: left @ right.T, on_gpu), _time(lambda: tuned(left), on_gpu))
     data = torch.rand(2**17 if on_gpu else 2**15, 8192, device=device)
     read_time = min(_time(data.sum, on_gpu), _time(lambda: data @ data[0], on_gpu))
@@ -96,24 +106,25 @@ def block_flops(num_rows: int, width: int, inner_width: int) -> float:
     return 2 * num_rows * width * (4 * width + 2 * inner_width + 2 * num_rows)
 
 
-def qwen3_tower_flops(config: Any, side_cells: int) -> float:
+def qwen3_tower_flops(config: Any, rows: int, columns: int) -> float:
     width, cell_patches = config.hidden_size, config.spatial_merge_size**2
-    num_patches, num_mergers = side_cells**2 * cell_patches, 1 + len(config.deepstack_visual_indexes)
+    num_patches, num_mergers = rows * columns * cell_patches, 1 + len(config.deepstack_visual_indexes)
     ends = 3 * config.temporal_patch_size * config.patch_size**2
     ends += num_mergers * (width * cell_patches + config.out_hidden_size)
     return config.depth * block_flops(num_patches, width, config.intermediate_size) + 2 * num_patches * width * ends
 
 
-def qwen_tower_flops(config: Any, side_cells: int) -> float:
-    """For a square image."""
+def qwen_tower_flops(config: Any, rows: int, columns: int) -> float:
+    """For an image of so many cells."""
     width, merge = config.hidden_size, config.spatial_merge_size
-    num_patches, window = (side_cells * merge) ** 2, config.window_size // config.patch_size
+    num_patches, window = rows * columns * merge**2, config.window_size // config.patch_size
     block = width * (4 * width + 3 * config.intermediate_size)
     embedding = width * 3 * config.temporal_patch_size * config.patch_size**2
     merger = width * (width * merge**2 + config.out_hidden_size)  # for each patch
-    num_whole, rest = divmod(side_cells * merge, window)
+    sides = (divmod(side * merge, window) for side in (rows, columns))
+    window_pairs = math.prod(num_whole * window**2 + rest**2 for num_whole, rest in sides)
     num_full = len(config.fullatt_block_indexes)
-    pairs = num_full * num_patches**2 + (config.depth - num_full) * (num_whole * window**2 + rest**2) ** 2
+    pairs = num_full * num_patches**2 + (config.depth - num_full) * window_pairs
     return 2 * num_patches * (config.depth * block + embedding + merger) + 4 * width * pairs
 
 

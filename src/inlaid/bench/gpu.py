@@ -13,20 +13,21 @@ from typing import Any
 import torch
 import transformers
 
-from inlaid.bench.floor import measure_ceilings
+from inlaid.bench.floor import gpu_for, measure_ceilings
+from inlaid.bench.loads import time_mixed
 from inlaid.bench.omni import Ming, QwenOmni
 from inlaid.bench.report import Figure, Report
 from inlaid.bench.spread import describe_spread
-from inlaid.bench.subjects import Files, LlamaVision, QwenVL, Subject
+from inlaid.bench.subjects import Files, LlamaVision, QwenVL, SmallQwenVL, Subject
 from inlaid.config import EngineConfig
 from inlaid.engine_thread import EngineThread
 from inlaid.layers.weights import random_std
 from inlaid.llm import LLM
-from inlaid.models.registry import choose_device
 from inlaid.sampling_params import SamplingParams
 
 SUBJECTS: dict[str, type[Subject]] = {
     "qwen2.5-vl-7b": QwenVL,
+    "qwen3-vl-2b": SmallQwenVL,
     "llama-3.2-11b-vision": LlamaVision,
     "qwen3-omni-30b-a3b": QwenOmni,
     "ming-8-layers": Ming,
@@ -40,16 +41,17 @@ Answer = Callable[[Sequence[Files], int, Sequence[int]], None]  # generates so m
 
 
 def run(shape: str, workloads: Sequence[str], num_runs: int, with_peer: bool, options: Mapping[str, Any]) -> Report:
-    device = choose_device(options["device"])
-    if device.type != "cuda":
-        raise ValueError(f"The workload {workloads[0]} needs a CUDA GPU. Without one, try `inlaid bench cpu`.")
-    torch.cuda.set_device(device)
+    if "mixed" in workloads and not issubclass(SUBJECTS[shape], QwenVL):
+        raise ValueError("The workload mixed needs a Qwen-VL shape.")
+    device, others = gpu_for(workloads[0], options), []
     ceilings = measure_ceilings(device)
     with tempfile.TemporaryDirectory() as folder:
         subject, options = SUBJECTS[shape](Path(folder)), {**options, "load_format": "dummy"}
         with LLM(folder, **options) as llm:
             ours = _measure(subject, _inlaid_answer(subject, llm), workloads, num_runs, subject.num_requests)
             notes = _spread(subject, llm) if "photos" in workloads else []
+            if "mixed" in workloads and isinstance(subject, QwenVL):
+                others.append(time_mixed(subject, llm, ceilings, num_runs))
             if "text-decode" in workloads:
                 ours["text-decode"] = _text_decode(llm, num_runs)
         if "text-decode" in workloads and subject.towerless:
@@ -69,9 +71,9 @@ def run(shape: str, workloads: Sequence[str], num_runs: int, with_peer: bool, op
         "text-decode": ("tokens/s", work.lone_token_time(ceilings, len(QUESTION), DECODE_TOKENS)),
     }
     units_and_floors[NO_TOWER] = units_and_floors["text-decode"]
-    names = [*workloads, *[NO_TOWER] * (NO_TOWER in ours)]
+    names = [name for name in (*workloads, NO_TOWER) if name in ours]
     figures = [Figure(name, *units_and_floors[name], ours[name], theirs.get(name, [])) for name in names]
-    return Report(torch.cuda.get_device_name(device), *ceilings, figures, notes)
+    return Report(torch.cuda.get_device_name(device), *ceilings, figures + others, notes)
 
 
 def _measure(

@@ -133,7 +133,11 @@ class QwenOmni(_Omni):
         ends = 9 * channels * (cells[0] + channels * sum(cells[1:])) + cells[2] * channels * width
         ends += self.num_rows * width * (width + audio.output_dim)
         blocks = sum(block_flops(num_rows, width, audio.encoder_ffn_dim) for num_rows in (104, self.num_rows - 104))
-        towers = qwen3_tower_flops(self.config.vision_config, SIDE_CELLS) + 2 * ends + audio.encoder_layers * blocks
+        towers = (
+            qwen3_tower_flops(self.config.vision_config, SIDE_CELLS, SIDE_CELLS)
+            + 2 * ends
+            + audio.encoder_layers * blocks
+        )
         return DecoderWork(self.config.text_config, 2), towers
 
     def load_peer(self) -> Any:
@@ -170,7 +174,7 @@ class Ming(_Omni):
         ends = 3 * NUM_FRAMES * state * (audio["n_mels"] + state / 2 + width / 4)
         ends += width**2 * (NUM_FRAMES / 4 + 2 * SIDE_CELLS**2)
         blocks = audio["n_layer"] * block_flops(NUM_FRAMES // 2, state, 4 * state)
-        towers = qwen3_tower_flops(self.config.vision_config, SIDE_CELLS) + 2 * ends + blocks
+        towers = qwen3_tower_flops(self.config.vision_config, SIDE_CELLS, SIDE_CELLS) + 2 * ends + blocks
         return DecoderWork(self.config.text_config, 2), towers
 
 

@@ -23,7 +23,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from inlaid.bench.photos import Photos
+from inlaid.bench.photos import Mixed, Photos
 from inlaid.bench.report import rounded
 from inlaid.bench.shapes import write_qwen2_5_vl_7b
 from inlaid.config import EngineConfig
@@ -47,6 +47,7 @@ class Timings:
 @dataclass
 class ServeReport:
     workloads: dict[str, Timings]
+    start: float = 0.0  # seconds until it listened
 
     def as_json(self) -> str:
         return json.dumps(asdict(self))
@@ -57,7 +58,8 @@ class ServeReport:
             rates = "{} ({} to {})".format(*map(rounded, np.percentile(timings.rates, (50, 0, 100))))
             spreads = (np.percentile(getattr(timings, each) or [np.nan], (50, 90, 99)) * 1000 for each in LATENCIES)
             rows.append([name, rates, *(" / ".join(map(rounded, spread)) for spread in spreads)])
-        return f"Over HTTP. Latencies are in ms, at the 50th / 90th / 99th percentile.\n\n{markdown_table(rows)}"
+        heading = "Over HTTP. Latencies are in ms, at the 50th / 90th / 99th percentile."
+        return f"{heading}\n\n{markdown_table(rows)}\n\nThe server was ready after {self.start:.1f} s."
 
 
 def run(
@@ -69,8 +71,9 @@ def run(
         if model is None:
             write_qwen2_5_vl_7b(Path(folder))
             options = {**options, "load_format": "dummy"}
-        context = multiprocessing.get_context("spawn")
+        context, began = multiprocessing.get_context("spawn"), time.perf_counter()
         with _server(model or folder, options) as port, ProcessPoolExecutor(1, context) as prober:
+            report.start = time.perf_counter() - began
             prober.submit(_probe_health, port, flag := Path(folder, "running")).result()  # it has started
             asyncio.run(_load(port, [requests.mixed() for _ in range(min(8, num_requests))], None, Timings()))
             for name, timings in report.workloads.items():
@@ -96,9 +99,8 @@ class _Requests:
         return self._body(self._photos.take(1), 62, 128)
 
     def mixed(self) -> bytes:
-        draw = self._random.randint
-        jpegs = [self._photos.make(draw(224, 1344), draw(224, 1344)) for _ in range(draw(0, 3))]
-        return self._body(jpegs, draw(32, 512), draw(16, 256))
+        sizes, *lengths = Mixed.draw(self._random)
+        return self._body(self._photos.make_all(sizes), *lengths)
 
     def _body(self, jpegs: Sequence[bytes], num_letters: int, max_tokens: int) -> bytes:
         urls = (f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in jpegs)

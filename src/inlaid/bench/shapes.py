@@ -53,6 +53,45 @@ BARE_TEMPLATE = (  # it adds no tokens of its own, so a chat is the same work as
 QWEN_IMAGE_SETTINGS = {"min_pixels": 3136, "max_pixels": 12845056}
 QWEN_GENERATION = {"eos_token_id": [151645, 151643], "repetition_penalty": 1.05, "temperature": 1e-6, "do_sample": True}
 
+QWEN3_DECODER = {"head_dim": 128, "num_key_value_heads": 8, "vocab_size": 151936, "dtype": "bfloat16"}
+QWEN3_8B: dict[str, Any] = {
+    **QWEN3_DECODER,
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
+QWEN3_VL_2B: dict[str, Any] = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "model_type": "qwen3_vl",
+    "transformers_version": "4.57.0.dev0",
+    "tie_word_embeddings": True,
+    "text_config": {
+        **QWEN3_DECODER,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "max_position_embeddings": 262144,
+        "rope_theta": 5e6,
+    },
+    "vision_config": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "out_hidden_size": 2048,
+        "num_heads": 16,
+        "patch_size": 16,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
+}
+QWEN3_IMAGE_SETTINGS = {"min_pixels": 65536, "max_pixels": 16777216, "patch_size": 16}
+QWEN3_GENERATION = {"eos_token_id": [151645, 151643], "temperature": 0.7, "top_k": 20, "top_p": 0.8, "do_sample": True}
+
 LLAMA_SPECIAL_TOKENS = {"<|begin_of_text|>": 128000, "<|end_of_text|>": 128001, "<|image|>": 128256}
 LLAMA_3_2_11B_VISION: dict[str, Any] = {
     "architectures": ["MllamaForConditionalGeneration"],
@@ -99,6 +138,11 @@ def write_qwen2_5_vl_7b(folder: Path) -> None:
     write_settings(folder, QWEN2_5_VL_7B, QWEN_IMAGE_SETTINGS, QWEN_GENERATION)
     (folder / "chat_template.jinja").write_text(BARE_TEMPLATE)
     write_tokenizer(folder, QWEN2_5_VL_7B["vocab_size"], QWEN_SPECIAL_TOKENS)
+
+
+def write_qwen3(folder: Path, config: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
+    write_settings(folder, config, QWEN3_IMAGE_SETTINGS, generation)
+    write_tokenizer(folder, 151936, QWEN_SPECIAL_TOKENS)
 
 
 def write_llama_3_2_11b_vision(folder: Path) -> None:

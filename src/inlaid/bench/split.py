@@ -16,12 +16,11 @@ from typing import Any
 import msgspec
 import torch
 
-from inlaid.bench.floor import measure_ceilings
+from inlaid.bench.floor import gpu_for, measure_ceilings
 from inlaid.bench.gpu import QUESTION
 from inlaid.bench.report import Figure, Report
 from inlaid.bench.subjects import QwenVL
 from inlaid.config import Access
-from inlaid.models.registry import choose_device
 from inlaid.server.backend import CHAT, Backend
 from inlaid.server.replies import Json
 from inlaid.server.service import Service
@@ -42,8 +41,7 @@ class _TimedSplit(LocalSplit):
 
 
 def run(num_runs: int, options: Mapping[str, Any]) -> Report:
-    if (device := choose_device(options["device"])).type != "cuda":
-        raise ValueError("The workload split needs a CUDA GPU.")
+    device = gpu_for("split", options)
     ceilings = measure_ceilings(device)
     torch.cuda.empty_cache()
     options = {**options, "load_format": "dummy", "kv_cache_tokens": options["kv_cache_tokens"] or 32768}

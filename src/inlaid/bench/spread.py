@@ -34,8 +34,8 @@ def describe_spread(runner: Any, work: Callable[[], None], num_sequences: int) -
         for layer, route in zip(layers, routers, strict=True):
             layer.route = route
     return [
-        f"In a step of {num_rows} rows a layer used {statistics.mean(used):.0f} of its {len(layers[0].down)} experts, "
-        f"and at least {min(used)}."
+        f"In a step of {num_rows} rows a layer used {statistics.mean(used):.0f} "
+        f"of its {layers[0].rule.num_experts} experts, and at least {min(used)}."
         for num_rows in (num_sequences, max(counts))
         if (used := counts.get(num_rows))
     ]

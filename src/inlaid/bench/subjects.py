@@ -11,10 +11,11 @@ import transformers
 from PIL import Image
 
 from inlaid.bench import shapes
-from inlaid.bench.floor import DecoderWork, mllama_tower_flops, qwen_tower_flops
+from inlaid.bench.floor import DecoderWork, mllama_tower_flops, qwen3_tower_flops, qwen_tower_flops
 from inlaid.bench.photos import Photos
 from inlaid.config import EngineConfig
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.qwen_readers import QwenImages
 from inlaid.models.registry import find_family
 
 SIDE = 1024
@@ -56,23 +57,43 @@ def pictures(files: Sequence[Files]) -> list[Image.Image]:
 
 
 class QwenVL(Subject):
-    side_cells = 37
+    side_cells, image_settings = 37, shapes.QWEN_IMAGE_SETTINGS
+    tower_flops = staticmethod(qwen_tower_flops)
     num_requests = 256
     opening = tuple(shapes.QWEN_SPECIAL_TOKENS[f"<|{name}|>"] for name in ("vision_start", "image_pad", "vision_end"))
     num_opening_tokens = side_cells**2 + 2
-    towerless = "Qwen2ForCausalLM"
+    towerless: str | None = "Qwen2ForCausalLM"
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._images = QwenImages(Checkpoint(folder))
 
     def write(self, folder: Path) -> None:
         shapes.write_qwen2_5_vl_7b(folder)
 
     def work(self) -> tuple[DecoderWork, float]:
-        return DecoderWork(self.config.text_config, 2), qwen_tower_flops(self.config.vision_config, self.side_cells)
+        return DecoderWork(self.config.text_config, 2), self.image_work(SIDE, SIDE)[1]
+
+    def image_work(self, width: int, height: int) -> tuple[int, float]:
+        """Its tokens, markers included, and the tower's arithmetic."""
+        rows, columns = self._images.plan(width, height, self._images.defaults).grid
+        return rows * columns + 2, self.tower_flops(self.config.vision_config, rows, columns)
 
     def peer_inputs(self, files: Sequence[Files], question: Sequence[int]) -> dict[str, torch.Tensor]:
-        images = transformers.Qwen2VLImageProcessor(**shapes.QWEN_IMAGE_SETTINGS)(pictures(files), return_tensors="pt")
+        images = transformers.Qwen2VLImageProcessor(**self.image_settings)(pictures(files), return_tensors="pt")
         start, placeholder, end = self.opening
         token_ids = torch.tensor([[start, *[placeholder] * self.side_cells**2, end, *question]] * len(files))
         return {"input_ids": token_ids, "mm_token_type_ids": (token_ids == placeholder).int(), **images}
+
+
+class SmallQwenVL(QwenVL):
+    side_cells, image_settings = 32, shapes.QWEN3_IMAGE_SETTINGS
+    tower_flops = staticmethod(qwen3_tower_flops)
+    num_opening_tokens = side_cells**2 + 2
+    towerless = None
+
+    def write(self, folder: Path) -> None:
+        shapes.write_qwen3(folder, shapes.QWEN3_VL_2B, shapes.QWEN3_GENERATION)
 
 
 class LlamaVision(Subject):

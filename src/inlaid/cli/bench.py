@@ -10,8 +10,11 @@ class Workload(StrEnum):
     FIRST_TOKEN = "first-token"
     DECODE = "decode"
     PHOTOS = "photos"
+    MIXED = "mixed"
     FOLLOW_UP = "follow-up"
     TEXT_DECODE = "text-decode"
+    TEXT = "text"
+    GAPS = "gaps"
     SERVE = "serve"
     SPLIT = "split"
     CPU = "cpu"
@@ -19,6 +22,7 @@ class Workload(StrEnum):
 
 class Shape(StrEnum):
     QWEN_VL = "qwen2.5-vl-7b"
+    SMALL_QWEN_VL = "qwen3-vl-2b"
     LLAMA_VISION = "llama-3.2-11b-vision"
     QWEN_OMNI = "qwen3-omni-30b-a3b"
     MING = "ming-8-layers"
@@ -28,7 +32,7 @@ class Shape(StrEnum):
 def bench(
     workloads: Annotated[list[Workload], typer.Argument(help="All but cpu need a GPU.")],
     shape: Annotated[
-        Shape, typer.Option(help="The model to imitate, for all but serve, split and cpu.")
+        Shape, typer.Option(help="The model to imitate, for all but text, gaps, serve, split and cpu.")
     ] = Shape.QWEN_VL,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each.")] = 3,
     peer: Annotated[bool, typer.Option(help="Time transformers too.")] = True,
@@ -42,14 +46,14 @@ def bench(
     options: dict[str, Any],
 ) -> None:
     """Time workloads beside the hardware's floor and transformers."""
-    from inlaid.bench import cpu, gpu, serve, split
+    from inlaid.bench import cpu, gpu, loads, serve, split
 
     reports: list[Any] = []
     if Workload.SERVE in workloads:  # first, while this process holds none of the GPU
         reports.append(serve.run(model, requests, rate, runs, options))
-    if Workload.SPLIT in workloads:
-        reports.append(split.run(runs, options))
-    if on_gpu := [each.value for each in workloads if each not in (Workload.CPU, Workload.SERVE, Workload.SPLIT)]:
+    alone = {Workload.SPLIT: split.run, Workload.TEXT: loads.run_text, Workload.GAPS: loads.run_gaps}
+    reports += [run(runs, options) for workload, run in alone.items() if workload in workloads]
+    if on_gpu := [each.value for each in workloads if each not in (Workload.CPU, Workload.SERVE, *alone)]:
         reports.append(gpu.run(shape.value, on_gpu, runs, peer, options))
     if Workload.CPU in workloads:
         reports.append(cpu.run(runs, peer, options))

@@ -26,6 +26,12 @@ class Identity(NamedTuple):
     model_key: bytes
     dtype: str
     block_size: int
+    kv_cache_dtype: str = "auto"
+    deterministic: bool = False
+
+    def packed(self) -> Sequence[Any]:
+        """Without the last two at their defaults, which a worker that lacks those options couldn't read."""
+        return self[:4] if self == Identity(*self[:4]) else self
 
     def check(self, theirs: Sequence[Any], *, with_pages: bool) -> None:
         other = Identity(*theirs)
@@ -34,7 +40,7 @@ class Identity(NamedTuple):
                 f"The hand-off is for the model {other.model!r}, and this worker has {self.model!r}. "
                 "Their names and configs must be the same."
             )
-        for name in ("dtype", "block_size")[: 1 + with_pages]:
+        for name in ("dtype", "deterministic", "block_size", "kv_cache_dtype")[: 2 + 2 * with_pages]:
             if (found := getattr(other, name)) != (own := getattr(self, name)):
                 raise InvalidRequest(f"The hand-off has the {name} {found}, and this worker has {own}.")
 
@@ -67,7 +73,7 @@ class Outgoing:
 
     def __init__(self, identity: Identity, requests: Sequence[Request], is_encoder: bool) -> None:
         prompt = requests[0].prompt
-        self._identity, self._request_id, self._ticket = identity, requests[0].id, b""
+        self._identity, self._request_id, self._ticket = identity.packed(), requests[0].id, b""
         self._answers: dict[int, Any] = {each.id: (each.sampling.seed, [], [], []) for each in requests}
         self._num_cached = 0
         self._items = [_pack_item(item) for item in prompt.split.items]

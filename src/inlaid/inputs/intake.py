@@ -43,7 +43,10 @@ class Intake:
     ) -> None:
         self._model_key, self._max_model_len = checkpoint.key, capacity.max_model_len
         self._readers, self._capacity, self._config = readers, capacity, config
-        self.identity = Identity(checkpoint.name, checkpoint.key, str(dtype).removeprefix("torch."), capacity.page_size)
+        self.identity = Identity(
+            checkpoint.name, checkpoint.key, str(dtype).removeprefix("torch."), capacity.page_size,
+            config.kv_cache_dtype, config.deterministic,
+        )  # fmt: skip
         self._start_token = next((each.start_token for each in readers.values() if each.start_token is not None), None)
         self._decoders = threading.Semaphore(NUM_DECODERS)
         self._default_options = options_by_reader(readers, config.mm_processor_kwargs)

@@ -1,32 +1,67 @@
-"""The gated activation of a SwiGLU feed-forward layer."""
+"""The activations that may end a product: inside its kernel, or as a pass of their own after a library's."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.kernels.backend import cdiv, jit, tl, uses_triton
+from inlaid.kernels.backend import await_inputs, cdiv, is_hopper, jit, tl, uses_triton
 
-BLOCK = 1024
+BLOCK = 2048
+SWIGLU = "swiglu"  # its input is pairs of a gate and a value, and its output half as wide
+
+PYTORCH_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    SWIGLU: lambda x: F.silu(x[:, 0::2].contiguous(), inplace=True).mul_(x[:, 1::2]),
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
+    "quick_gelu": lambda x: x.mul_((1.702 * x).sigmoid_()),
+}
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    """[rows, 2 * width], the gate then the value, to [rows, width]. May overwrite its input."""
-    if uses_triton(gate_up.device):
-        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-        out = gate_up.new_empty(rows, width)
-        silu_and_mul_kernel[(rows * cdiv(width, BLOCK),)](gate_up, out, width, BLOCK)
-        return out
-    gate, up = gate_up.chunk(2, 1)
-    return F.silu(gate, inplace=True) * up
+def width_after(activation: str, width: int) -> int:
+    return width // 2 if activation == SWIGLU else width
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    """Of contiguous [rows, width], which it may overwrite. "" is none."""
+    if not activation:
+        return x
+    if not uses_triton(x.device):
+        return PYTORCH_FORMS[activation](x)
+    num_rows, width = x.shape
+    out = x.new_empty(num_rows, width // 2) if activation == SWIGLU else x
+    activate_kernel[(num_rows * cdiv(width, BLOCK),)](x, out, activation, width, BLOCK, launch_pdl=is_hopper(x.device))
+    return out
 
 
 @jit()
-def silu_and_mul_kernel(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Of float32 [rows, width]."""
+    if ACTIVATION == "swiglu":
+        gate, value = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+        x = gate * tl.sigmoid(gate) * value
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    elif ACTIVATION == "quick_gelu":
+        x *= tl.sigmoid(1.702 * x)
+    return x
+
+
+@jit()
+def activate_kernel(
+    x: tl.tensor, out: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    SHRINK: tl.constexpr = 2 if ACTIVATION == "swiglu" else 1
+    row, first = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
+    columns = first * BLOCK + tl.arange(0, BLOCK)[None, :]
+    await_inputs()
+    y = activated(tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32), ACTIVATION)
+    kept = first * (BLOCK // SHRINK) + tl.arange(0, BLOCK // SHRINK)[None, :]
+    tl.store(out + row * (WIDTH // SHRINK) + kept, y, kept < WIDTH // SHRINK)

@@ -1,5 +1,7 @@
 """Chooses between a kernel's two forms, and moves host data to the device."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -24,6 +26,20 @@ def uses_triton(device: torch.device) -> bool:
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     """`triton.jit`. Name the integers that vary between calls, so that no request triggers a compilation."""
     return triton.jit(do_not_specialize=list(varying)) if triton else lambda kernel: kernel
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    """Or later. A kernel that calls `await_inputs` may be launched with this as its `launch_pdl`."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@jit()
+def await_inputs() -> None:
+    """A kernel may start before the last has ended. Until it calls this, it may touch nothing but weights."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
 
 
 def cdiv(dividend: int, divisor: int) -> int:

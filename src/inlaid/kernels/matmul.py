@@ -1,98 +1,78 @@
-"""Matrix products: cuBLAS or a one-row kernel on a GPU, and on an x86 CPU whichever library suits the shape."""
+"""Chooses how a matrix is multiplied, from its shape and the number of rows. Nothing is tuned at run time."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from functools import partial
+from bisect import bisect_left
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.kernels.backend import cdiv, jit, next_power_of_2, tl, uses_triton
+from inlaid.kernels.activation import activate
+from inlaid.kernels.backend import is_hopper, uses_triton
+from inlaid.kernels.cpu_product import Product, prepare_cpu_product
+from inlaid.kernels.fp8 import quantise
+from inlaid.kernels.lone_product import lone_product
+from inlaid.kernels.matrix import Matrix
+from inlaid.kernels.tiled_product import Tiling, tiled_product
 
-Product = Callable[[Tensor], Tensor]
+MOST_ROWS = (16, 64, 128, 256, 512, 2**31)  # in each class, which has one tiling for a matrix
 
-IS_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-MOST_LONE_BYTES = 2**26  # cuBLAS reads a larger matrix as fast
-LONE_COLUMNS, LONE_DEPTH = 2, 2048
-
-
-def prepare_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, few_rows: bool) -> Product:
-    """The function `x @ weight.T + bias` in `dtype`. `few_rows` says that reading the weight will be the cost."""
-    stored_in_16_bits = weight.element_size() == 2
-    weight, bias = weight.to(dtype, copy=weight.is_cpu), None if bias is None else bias.to(dtype)  # not the file's view
-    if weight.is_cpu and IS_X86 and dtype == torch.float32:
-        if few_rows and stored_in_16_bits and _fits_fbgemm(weight):  # float16 weights, float32 arithmetic
-            return partial(_fbgemm_product, torch.ops.quantized.linear_prepack_fp16(weight, bias))
-        if not few_rows and torch.backends.mkldnn.is_available():  # MKL, behind `F.linear`, is slow on AMD's cores
-            return partial(_onednn_product, torch.ops.mkldnn._reorder_linear_weight(weight, 1024), bias)
-    if weight.is_cuda and few_rows and weight.nbytes <= MOST_LONE_BYTES:
-        return partial(lone_product, weight=weight.contiguous(), bias=bias)
-    return partial(F.linear, weight=weight, bias=bias)
+_compiled: set[Any] = set()
 
 
-def lone_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, but faster for one row, where cuBLAS leaves most multiprocessors idle."""
-    return _launch(x, weight, bias, x.dtype) if _is_lone(x) else F.linear(x, weight, bias)
+def prepare_product(
+    matrix: Matrix, dtype: torch.dtype, *, few_rows: bool, is_deterministic: bool = False, in_float32: bool = False
+) -> Product:
+    """For rows of `dtype`. `few_rows` says that it is a decoder's, whose rows come from many requests, or from one."""
+    if not uses_triton(matrix.weight.device):
+        product = prepare_cpu_product(matrix, torch.float32 if in_float32 else dtype, few_rows=few_rows)
+        return (lambda x: product(x.float())) if in_float32 else product
+    if matrix.scales is None:
+        matrix = matrix._replace(weight=matrix.weight.to(dtype, copy=matrix.weight.is_cpu).contiguous())
+    return _DeviceProduct(matrix, dtype, torch.float32 if in_float32 else dtype, few_rows, is_deterministic)
 
 
-def float32_product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, never rounded to their type."""
-    if _is_lone(x):
-        return _launch(x, weight, None, torch.float32)
-    if x.is_cuda and x.dtype != torch.float32:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return F.linear(x.float(), weight.float())
+class _DeviceProduct:
+    def __init__(
+        self, matrix: Matrix, dtype: torch.dtype, out_dtype: torch.dtype, few_rows: bool, is_deterministic: bool
+    ) -> None:
+        self._matrix, self._out_dtype = matrix, out_dtype
+        is_fixed = is_deterministic and few_rows  # a tower then runs one item at a time, which fixes its shapes
+        self._has_lone = few_rows and not is_fixed
+        self._tilings = [choose_tiling(matrix, most, is_fixed or dtype != out_dtype) for most in MOST_ROWS]
+        weight, _, bias, activation = matrix
+        kind = weight.shape, weight.dtype, weight.device, dtype, out_dtype, bias is None, activation, few_rows, is_fixed
+        if weight.is_cuda and kind not in _compiled:  # now, since a rehearsal meets only some classes
+            _compiled.add(kind)
+            for num_rows in (1, 2, *(most + 1 for most in MOST_ROWS[:-1])):
+                self(weight.new_zeros((num_rows, weight.shape[1]), dtype=dtype))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        matrix, num_rows = self._matrix, x.shape[0]
+        rows = x.contiguous() if matrix.scales is None else quantise(x)
+        if num_rows == 1 and self._has_lone:
+            return lone_product(rows, matrix, self._out_dtype)
+        if tiling := self._tilings[bisect_left(MOST_ROWS, num_rows)]:
+            return tiled_product(rows, matrix, self._out_dtype, tiling)
+        return activate(F.linear(x, matrix.weight, matrix.bias), matrix.activation)
 
 
-def _is_lone(x: Tensor) -> bool:
-    return x.shape[:-1] == (1,) and x.is_contiguous() and uses_triton(x.device)
-
-
-def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    num_columns, depth = weight.shape
-    out = x.new_empty((1, num_columns), dtype=dtype)
-    lone_product_kernel[(cdiv(num_columns, LONE_COLUMNS),)](
-        x, weight, bias, out, num_columns, depth, LONE_COLUMNS, min(LONE_DEPTH, next_power_of_2(depth))
-    )
-    return out
-
-
-@jit()
-def lone_product_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    BLOCK_DEPTH: tl.constexpr,
-) -> None:
-    columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    rows = weight + (columns % COLUMNS)[:, None] * DEPTH
-    terms = tl.zeros((BLOCK_COLUMNS, BLOCK_DEPTH), tl.float32)
-    for done in tl.static_range(0, DEPTH, BLOCK_DEPTH):
-        depths = done + tl.arange(0, BLOCK_DEPTH)[None, :]
-        inside = depths < DEPTH
-        terms += tl.load(x + depths, inside, 0.0).to(tl.float32) * tl.load(rows + depths, inside, 0.0).to(tl.float32)
-    total = tl.sum(terms, 1)
-    if bias is not None:
-        total += tl.load(bias + columns % COLUMNS).to(tl.float32)
-    tl.store(out + columns, total, columns < COLUMNS)
-
-
-def _fits_fbgemm(weight: Tensor) -> bool:
-    least, most = map(float, weight.aminmax())
-    return torch.backends.quantized.engine in ("x86", "fbgemm") and max(-least, most) <= torch.finfo(torch.float16).max
-
-
-def _fbgemm_product(packed: torch.ScriptObject, x: Tensor) -> Tensor:
-    # Searching the packed object for an override costs as much as a small product.
-    with torch._C.DisableTorchFunction():
-        return torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
-
-
-def _onednn_product(packed: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> Tiling | None:
+    """None for cuBLAS."""
+    weight = matrix.weight
+    if not (
+        is_hopper(weight.device)
+        and weight.element_size() <= 2
+        and weight.shape[0] % 16 == 0
+        and weight.shape[1] % 16 == 0
+    ):
+        return Tiling(64, 64, 128, 4, 3) if is_fixed or matrix.scales is not None else None
+    if most_rows > 512 and matrix.activation:
+        return Tiling(128, 256, 128, 8, 4 if matrix.activation == "swiglu" else 3, True, 0, 1)
+    if not is_fixed and matrix.scales is None:
+        return None
+    if most_rows > 512:
+        return Tiling(128, 256, 128, 8, 3, True, 0, 1)
+    if most_rows == 16 and matrix.scales is None:
+        return Tiling(16, 32, 512, 4, 4, False, 16)
+    return Tiling(64, 64, 256, 4, 4, True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from inlaid.kernels.backend import jit, next_power_of_2, tl, uses_triton
+from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, tl, uses_triton
 
 
 def add_norm(stream: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -17,7 +17,10 @@ def add_norm(stream: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor | 
         rows, width = stream.shape
         out = torch.empty_like(stream)
         block = next_power_of_2(width)
-        add_norm_kernel[(rows,)](stream, delta, gain, bias, out, eps, width, block, num_warps=4 if block < 4096 else 8)
+        add_norm_kernel[(rows,)](
+            stream, delta, gain, bias, out, eps, width, block,
+            num_warps=4 if block < 4096 else 8, launch_pdl=is_hopper(stream.device),
+        )  # fmt: skip
         return out
     if delta is not None:
         stream.add_(delta)
@@ -40,8 +43,9 @@ def add_norm_kernel(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(stream + cells, inside, 0.0).to(tl.float32)
     scale = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    await_inputs()
+    x = tl.load(stream + cells, inside, 0.0).to(tl.float32)
     if delta is not None:
         x += tl.load(delta + cells, inside, 0.0).to(tl.float32)
         tl.store(stream + cells, x, inside)

@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.kernels.backend import jit, next_power_of_2, num_multiprocessors, tl
+from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, num_multiprocessors, tl
+from inlaid.kernels.fp8 import Rows, parts_of, read_rows
 from inlaid.kernels.paging import Group, PagedPlan, Tiles
-from inlaid.kernels.tiles import QUERY_TILE, base2_scale, keys_per_block, softmax_step
+from inlaid.kernels.tiles import QUERY_TILE, base2_scale, keys_per_block, load_channels, softmax_step
 
 MAX_SPLITS = 32
+PREFILL, DECODE, FILL = {"num_stages": 2}, {"num_stages": 3}, 4
 
 
-def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan) -> Tensor:
+def paged_attention(queries: Tensor, cache: Rows, plan: PagedPlan) -> Tensor:
     """From [rows, heads, head_size], contiguous within a row, to [rows, heads * head_size].
 
     `cache` is [slots, 2 * kv heads, head_size], and holds all that they see. A row that sees nothing gets zeros.
@@ -30,11 +32,11 @@ def paged_attention(queries: Tensor, cache: Tensor, plan: PagedPlan) -> Tensor:
     return out
 
 
-def _attend(queries: Tensor, cache: Tensor, group: Group) -> Tensor:
+def _attend(queries: Tensor, cache: Rows, group: Group) -> Tensor:
     num_rows, _, head_size = queries.shape
     num_sequences, _, _, num_keys = group.mask.shape
     num_queries = num_rows // num_sequences
-    history = cache.index_select(0, group.slots).view(num_sequences, num_keys, -1, head_size)
+    history = read_rows(cache, group.slots, queries.dtype).view(num_sequences, num_keys, -1, head_size)
     keys, values = history.transpose(1, 2).chunk(2, 1)
     if num_queries == 1:  # a KV head's query heads pass as its queries, so that its keys are read once
         queries = queries.view(num_sequences, keys.shape[1], -1, head_size)
@@ -44,54 +46,84 @@ def _attend(queries: Tensor, cache: Tensor, group: Group) -> Tensor:
     return attended.transpose(1, 2).reshape(num_rows, -1)
 
 
-def _launch(queries: Tensor, cache: Tensor, out: Tensor, plan: Tiles) -> None:
-    (_, num_q_heads, head_size), num_kv_heads = queries.shape, cache.shape[1] // 2
-    block_size = max(16, next_power_of_2(head_size))
+def _launch(queries: Tensor, cache: Rows, out: Tensor, plan: Tiles) -> None:
+    (_, num_q_heads, head_size), (values, scales) = queries.shape, parts_of(cache)
+    num_kv_heads, block_size = values.shape[1] // 2, max(16, next_power_of_2(head_size))
+    group, device, is_fixed = num_q_heads // num_kv_heads, queries.device, plan.is_deterministic
     shape = (
-        cache.shape[0] // max(plan.fold, 1), base2_scale(head_size), queries.stride(0), num_q_heads, num_kv_heads,
-        head_size, plan.page_size, plan.fold, block_size, keys_per_block(queries),
+        values.shape[0] // max(plan.fold, 1), base2_scale(head_size), queries.stride(0), values.stride(0), num_q_heads,
+        num_kv_heads, head_size, plan.page_size, plan.fold, block_size, is_fixed, keys_per_block(queries),
     )  # fmt: skip
+    options = {"enable_fp_fusion": not is_fixed, "launch_pdl": is_hopper(device)}
     if num_tiles := plan.prefill.shape[0]:
         paged_attention_kernel[(num_tiles * num_q_heads,)](
-            queries, cache, out, None, plan.prefill, plan.pages, *shape, 1, QUERY_TILE, num_stages=2
-        )
+            queries, values, scales, out, None, plan.prefill, plan.pages, *shape, 1, QUERY_TILE,
+            **PREFILL, **options,
+        )  # fmt: skip
     if num_tiles := plan.decode.shape[0]:
         # A lone query can't fill a tile, so its KV head's queries share one, and a small batch splits the keys.
-        group = num_q_heads // num_kv_heads
-        num_splits = min(MAX_SPLITS, max(1, 4 * num_multiprocessors(queries.device) // (num_tiles * num_kv_heads)))
-        partials = queries.new_empty((num_tiles, num_q_heads, num_splits, block_size + 4), dtype=torch.float32)
+        num_splits = min(MAX_SPLITS, max(1, FILL * num_multiprocessors(device) // (num_tiles * num_kv_heads)))
+        num_parts = MAX_SPLITS if is_fixed else num_splits
+        partials = None
+        if num_splits > 1:
+            partials = queries.new_empty((num_tiles, num_q_heads, num_parts, block_size + 4), dtype=torch.float32)
+        lanes = max(QUERY_TILE if is_fixed else 16, next_power_of_2(group))  # another shape would sum in another order
         paged_attention_kernel[(num_tiles * num_kv_heads, num_splits)](
-            queries, cache, out, partials, plan.decode, plan.pages, *shape, group, max(16, next_power_of_2(group)),
-            num_stages=3,
+            queries, values, scales, out, partials, plan.decode, plan.pages, *shape, group, lanes,
+            **DECODE, **options,
         )  # fmt: skip
-        merge_splits_kernel[(num_tiles, num_q_heads)](
-            partials, out, plan.decode, num_splits, num_q_heads, head_size, block_size, MAX_SPLITS
-        )
+        if partials is not None:
+            merge_splits_kernel[(num_tiles, num_q_heads)](
+                partials, out, plan.decode, num_parts, num_q_heads, head_size, block_size, MAX_SPLITS,
+                plan.fold, is_fixed, keys_per_block(queries), **options,
+            )  # fmt: skip
+
+
+@jit()
+def part_start(part: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
+    """Of the fixed parts, whose lengths grow so that neither they nor their count is large. The last has no end."""
+    return tl.where(part < 32, part * (part + 3) // 2 * BLOCK_KEYS, 2**30)
+
+
+@jit()
+def count_parts(num_keys: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
+    return tl.sum((part_start(tl.arange(0, 32), BLOCK_KEYS) < num_keys).to(tl.int32), 0)
+
+
+@jit()
+def merge_factors(peak: tl.tensor, own_peak: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The joint peak of two running softmaxes, and what each one's sums must be multiplied by."""
+    joint = tl.maximum(peak, own_peak)
+    return joint, tl.exp2(peak - joint), tl.exp2(own_peak - joint)
 
 
 @jit("num_slots")
 def paged_attention_kernel(
     all_queries: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,  # None unless the cache is FP8
     out: tl.tensor,
-    partials: tl.tensor,  # [tiles, query heads, splits, (weighted sum, peak, total, padding)], or None to write `out`
+    partials: tl.tensor,  # [tiles, query heads, parts, (weighted sum, peak, total, padding)], or None to write `out`
     tiles: tl.tensor,
     pages: tl.tensor,
     num_slots: tl.tensor,
     scale: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     FOLD: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    FIXED: tl.constexpr,  # whether the keys are cut at the same places, and merged in the same order, in every launch
     BLOCK_KEYS: tl.constexpr,
     TILE_HEADS: tl.constexpr,  # query heads that share a program
     LANES: tl.constexpr,  # a lane is one head of one query
 ) -> None:
     tile = tl.program_id(0) // (Q_HEADS // TILE_HEADS)
     first_head = tl.program_id(0) % (Q_HEADS // TILE_HEADS) * TILE_HEADS
+    await_inputs()
     first_row = tl.load(tiles + 4 * tile)
     num_queries = tl.load(tiles + 4 * tile + 1)
     first_index = tl.load(tiles + 4 * tile + 2)
@@ -105,62 +137,106 @@ def paged_attention_kernel(
     q = tl.load(all_queries + (rows * ROW_STRIDE + heads * HEAD_SIZE)[:, None] + channels, live, 0.0)
 
     num_keys = first_index if FOLD else first_index + num_queries
-    split, num_splits = tl.program_id(1), tl.num_programs(1)
-    keys_per_split = tl.cdiv(num_keys, num_splits * BLOCK_KEYS) * BLOCK_KEYS
-    cache += first_head // (Q_HEADS // KV_HEADS) * HEAD_SIZE
-    peak = tl.full((LANES,), -1e30, tl.float32)  # finite, since a block may have no key that is seen
-    total = tl.zeros((LANES,), tl.float32)
-    weighted = tl.zeros((LANES, BLOCK_SIZE), tl.float32)
-    for first_key in range(split * keys_per_split, tl.minimum((split + 1) * keys_per_split, num_keys), BLOCK_KEYS):
-        # Past the end, reread the last key: unwritten slots may hold NaN, and a zero weight wouldn't hide that.
-        keys = first_key + tl.arange(0, BLOCK_KEYS)
-        written = tl.minimum(keys, num_keys - 1)
-        if FOLD:
-            entries = pages + written // (FOLD * PAGE_SIZE) * 2
-            counts = tl.load(entries + 1)
-            places = tl.minimum(written % (FOLD * PAGE_SIZE), counts - 1)
-            slots = (tl.load(entries) * PAGE_SIZE + places % PAGE_SIZE + places // PAGE_SIZE * num_slots).to(tl.int64)
-            seen = ((keys < num_keys) & (keys % (FOLD * PAGE_SIZE) < counts))[None, :]
+    split, num_splits, kv_head = tl.program_id(1), tl.num_programs(1), first_head // (Q_HEADS // KV_HEADS)
+    all_peak = tl.full((LANES,), -1e30, tl.float32)
+    all_total = tl.zeros((LANES,), tl.float32)
+    all_weighted = tl.zeros((LANES, BLOCK_SIZE), tl.float32)
+    for part in range(
+        split if FIXED else 0, count_parts(num_keys, BLOCK_KEYS) if FIXED else 1, num_splits if FIXED else 1
+    ):
+        if FIXED:
+            start, end = part_start(part, BLOCK_KEYS), part_start(part + 1, BLOCK_KEYS)
         else:
-            slots = tl.load(pages + written // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + written % PAGE_SIZE
-            seen = keys[None, :] <= (first_index + queries)[:, None]
-        cells = cache + slots[:, None] * (2 * KV_HEADS * HEAD_SIZE) + channels
-        k = tl.load(cells, channels < HEAD_SIZE, 0.0)
-        v = tl.load(cells + KV_HEADS * HEAD_SIZE, channels < HEAD_SIZE, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(seen, scores, float("-inf"))
-        weights, decay, peak, total = softmax_step(scores, peak, total)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay, input_precision="ieee")
+            length = tl.cdiv(num_keys, num_splits * BLOCK_KEYS) * BLOCK_KEYS
+            start, end = split * length, (split + 1) * length
+        peak = tl.full((LANES,), -1e30, tl.float32)  # finite, since a block may have no key that is seen
+        total = tl.zeros((LANES,), tl.float32)
+        weighted = tl.zeros((LANES, BLOCK_SIZE), tl.float32)
+        for first_key in range(start, tl.minimum(end, num_keys), BLOCK_KEYS):
+            # Past the end, reread the last key: unwritten slots may hold NaN, and a zero weight wouldn't hide that.
+            keys = first_key + tl.arange(0, BLOCK_KEYS)
+            written = tl.minimum(keys, num_keys - 1)
+            if FOLD:
+                entries = pages + written // (FOLD * PAGE_SIZE) * 2
+                counts = tl.load(entries + 1)
+                places = tl.minimum(written % (FOLD * PAGE_SIZE), counts - 1)
+                slots = tl.load(entries) * PAGE_SIZE + places % PAGE_SIZE + places // PAGE_SIZE * num_slots
+                seen = ((keys < num_keys) & (keys % (FOLD * PAGE_SIZE) < counts))[None, :]
+            else:
+                slots = tl.load(pages + written // PAGE_SIZE) * PAGE_SIZE + written % PAGE_SIZE
+                seen = keys[None, :] <= (first_index + queries)[:, None]
+            cells = cache + slots.to(tl.int64)[:, None] * SLOT_STRIDE + kv_head * HEAD_SIZE
+            k = load_channels(cells, 0, BLOCK_SIZE, HEAD_SIZE).to(q.dtype)
+            v = load_channels(cells + KV_HEADS * HEAD_SIZE, 0, BLOCK_SIZE, HEAD_SIZE).to(q.dtype)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if scales is not None:
+                units = scales + slots.to(tl.int64) * (SLOT_STRIDE // 4) + kv_head
+                scores *= tl.load(units)[None, :]
+            weights, decay, peak, total = softmax_step(tl.where(seen, scores, float("-inf")), scale, peak, total)
+            if scales is not None:
+                weights *= 256 * tl.load(units + KV_HEADS)[None, :]  # or a small scale would underflow float16
+            weighted = tl.dot(weights.to(v.dtype), v, weighted * decay, input_precision="ieee")
+        if scales is not None:
+            weighted *= 1 / 256
+
+        if partials is not None:
+            place = (tile * Q_HEADS + heads) * 32 + part if FIXED else (tile * Q_HEADS + heads) * num_splits + split
+            partial = partials + place * (BLOCK_SIZE + 4)
+            tl.store(partial[:, None] + channels, weighted, live)
+            tl.store(partial + BLOCK_SIZE, peak, queries < num_queries)
+            tl.store(partial + BLOCK_SIZE + 1, total, queries < num_queries)
+        elif FIXED:
+            all_peak, old, new = merge_factors(all_peak, peak)
+            all_weighted = all_weighted * old[:, None] + weighted * new[:, None]
+            all_total = all_total * old + total * new
+        else:
+            all_weighted, all_total = weighted, total
 
     if partials is None:
-        total = tl.maximum(total, 1.0)  # it is less only if nothing was seen
-        tl.store(out + (rows * Q_HEADS + heads)[:, None] * HEAD_SIZE + channels, weighted / total[:, None], live)
-    else:
-        partial = partials + ((tile * Q_HEADS + heads) * num_splits + split) * (BLOCK_SIZE + 4)
-        tl.store(partial[:, None] + channels, weighted, live)
-        tl.store(partial + BLOCK_SIZE, peak, queries < num_queries)
-        tl.store(partial + BLOCK_SIZE + 1, total, queries < num_queries)
+        attended = all_weighted * (1 / tl.maximum(all_total, 1e-9))[:, None]  # the total is 0 if nothing was seen
+        tl.store(out + (rows * Q_HEADS + heads)[:, None] * HEAD_SIZE + channels, attended, live)
 
 
-@jit("num_splits")
+@jit("num_parts")
 def merge_splits_kernel(
     partials: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
-    num_splits: tl.tensor,
+    num_parts: tl.tensor,
     Q_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    FOLD: tl.constexpr,
+    FIXED: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    tile, head = tl.program_id(0), tl.program_id(1)
-    splits, channels = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_SIZE)
-    used = splits < num_splits
-    partial = partials + ((tile * Q_HEADS + head) * num_splits + splits) * (BLOCK_SIZE + 4)
-    weighted = tl.load(partial[:, None] + channels[None, :], used[:, None] & (channels < HEAD_SIZE)[None, :], 0.0)
-    peaks = tl.load(partial + BLOCK_SIZE, used, float("-inf"))
-    totals = tl.load(partial + BLOCK_SIZE + 1, used, 0.0)
-    decay = tl.exp2(peaks - tl.max(peaks, 0))
-    merged = tl.sum(weighted * decay[:, None], 0) / tl.maximum(tl.sum(totals * decay, 0), 1.0)
+    tile, head, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_SIZE)
+    partials += (tile * Q_HEADS + head) * num_parts * (BLOCK_SIZE + 4)
+    await_inputs()
     row = tl.load(tiles + 4 * tile).to(tl.int64)
-    tl.store(out + (row * Q_HEADS + head) * HEAD_SIZE + channels, merged, channels < HEAD_SIZE)
+    if FIXED:  # one by one, as a launch with no splits does
+        peak, total, weighted = (
+            tl.full((), -1e30, tl.float32),
+            tl.zeros((), tl.float32),
+            tl.zeros((BLOCK_SIZE,), tl.float32),
+        )
+        num_used = count_parts(tl.load(tiles + 4 * tile + 2) + (FOLD == 0), BLOCK_KEYS)
+        for first in range(0, num_used, 8):
+            for part in tl.static_range(8):  # so that the loads are in flight together
+                own, used = partials + (first + part) * (BLOCK_SIZE + 4), first + part < num_used
+                peak, old, new = merge_factors(peak, tl.load(own + BLOCK_SIZE, used, -1e30))
+                weighted = weighted * old + tl.load(own + channels, used & (channels < HEAD_SIZE), 0.0) * new
+                total = total * old + tl.load(own + BLOCK_SIZE + 1, used, 0.0) * new
+    else:
+        parts = tl.arange(0, BLOCK_PARTS)
+        owns, are_used = partials + parts * (BLOCK_SIZE + 4), parts < num_parts
+        sums = tl.load(owns[:, None] + channels[None, :], are_used[:, None] & (channels < HEAD_SIZE)[None, :], 0.0)
+        peaks, totals = (
+            tl.load(owns + BLOCK_SIZE, are_used, float("-inf")),
+            tl.load(owns + BLOCK_SIZE + 1, are_used, 0.0),
+        )
+        decay = tl.exp2(peaks - tl.max(peaks, 0))
+        weighted, total = tl.sum(sums * decay[:, None], 0), tl.sum(totals * decay, 0)
+    attended = weighted * (1 / tl.maximum(total, 1e-9))
+    tl.store(out + (row * Q_HEADS + head) * HEAD_SIZE + channels, attended, channels < HEAD_SIZE)

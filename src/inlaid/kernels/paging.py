@@ -59,6 +59,7 @@ class Tiles(NamedTuple):
     pages: Tensor
     page_size: int
     fold: int  # 0 for causal attention
+    is_deterministic: bool
 
 
 class Group(NamedTuple):
@@ -85,11 +86,17 @@ def tile_arrays(runs: Sequences | CrossRuns, tile_size: int = QUERY_TILE) -> dic
     return {"decode": tiles[decodes], "prefill": prefill[np.argsort(-prefill[:, 2], kind="stable")]}
 
 
-def plan(runs: Sequences | CrossRuns, tiles: Mapping[str, Tensor], pages: Tensor, dtype: torch.dtype) -> PagedPlan:
+def plan(
+    runs: Sequences | CrossRuns,
+    tiles: Mapping[str, Tensor],
+    pages: Tensor,
+    dtype: torch.dtype,
+    is_deterministic: bool = False,
+) -> PagedPlan:
     device, lengths = pages.device, runs.lengths
     if uses_triton(device):
         geometry = (runs.page_size, 0) if isinstance(runs, Sequences) else runs.folding[:2]
-        return Tiles(tiles["decode"], tiles["prefill"], pages, *geometry)
+        return Tiles(tiles["decode"], tiles["prefill"], pages, *geometry, is_deterministic)
     first_rows = np.cumsum(lengths) - lengths
     reaches = runs.starts + lengths if isinstance(runs, Sequences) else runs.num_places
     by_size = defaultdict(list)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inlaid.kernels.backend import cdiv, jit, next_power_of_2, tl, uses_triton
+from inlaid.kernels.backend import await_inputs, cdiv, is_hopper, jit, next_power_of_2, tl, uses_triton
+from inlaid.kernels.fp8 import Rows, parts_of, scale_for, write_rows
 
 HEADS_PER_PROGRAM = 16
 
@@ -38,7 +39,7 @@ def rotate(
     rotation: Rotation,
     num_kv_heads: int,
     norm: HeadNorm | None = None,
-    cache: Tensor | None = None,
+    cache: Rows | None = None,
     slots: Tensor | None = None,
 ) -> None:
     """Rotate the queries and keys of `qkv` in place. Given a cache, write each row's keys and values to its slot.
@@ -49,10 +50,12 @@ def rotate(
     num_q_heads = num_heads - 2 * num_kv_heads
     if uses_triton(qkv.device):
         gains, eps = norm or (None, 0.0)
+        values, scales = (None, None) if cache is None else parts_of(cache)
         touched_heads = num_heads - num_kv_heads if cache is None else num_heads
         rotate_kernel[(rows, cdiv(touched_heads, HEADS_PER_PROGRAM))](
-            qkv, *rotation, gains, cache, slots, eps,
+            qkv, *rotation, gains, values, scales, slots, eps, 0 if values is None else values.stride(0),
             num_q_heads, num_kv_heads, head_size, HEADS_PER_PROGRAM, next_power_of_2(head_size // 2),
+            launch_pdl=is_hopper(qkv.device),
         )  # fmt: skip
         return
     qk = qkv.narrow(1, 0, num_q_heads + num_kv_heads)
@@ -61,7 +64,7 @@ def rotate(
     partners = qk.roll(head_size // 2, 2)
     qk.mul_(rotation.cos).addcmul_(partners, rotation.sin)
     if cache is not None and slots is not None:
-        cache.index_put_((slots,), qkv.narrow(1, num_q_heads, 2 * num_kv_heads))
+        write_rows(cache, slots, qkv.narrow(1, num_q_heads, 2 * num_kv_heads))
 
 
 @jit()
@@ -71,8 +74,10 @@ def rotate_kernel(
     sines: tl.tensor,
     gains: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     slots: tl.tensor,
     eps: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -88,6 +93,7 @@ def rotate_kernel(
     rotated = (heads < Q_HEADS + KV_HEADS) & in_half
 
     cells = qkv + (row * (Q_HEADS + 2 * KV_HEADS) + heads) * HEAD_SIZE + channels
+    await_inputs()
     first = tl.load(cells, inside, 0.0).to(tl.float32)
     second = tl.load(cells + HALF, inside, 0.0).to(tl.float32)
     u, v = first, second
@@ -104,6 +110,11 @@ def rotate_kernel(
 
     if cache is not None:
         slot = tl.load(slots + row).to(tl.int64)
-        cached = cache + (slot * 2 * KV_HEADS + heads - Q_HEADS) * HEAD_SIZE + channels
+        cached = cache + slot * SLOT_STRIDE + (heads - Q_HEADS) * HEAD_SIZE + channels
+        if cache_scales is not None:
+            unit = scale_for(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1))[:, None]
+            first, second = first / unit, second / unit
+            is_cached = (heads >= Q_HEADS) & (heads < Q_HEADS + 2 * KV_HEADS)
+            tl.store(cache_scales + slot * (SLOT_STRIDE // 4) + heads - Q_HEADS, unit, is_cached)
         tl.store(cached, first, inside & (heads >= Q_HEADS))
         tl.store(cached + HALF, second, inside & (heads >= Q_HEADS))

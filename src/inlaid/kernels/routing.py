@@ -31,7 +31,14 @@ class Routing(NamedTuple):
     pairs: Tensor | None = None  # [experts, rows], of which each expert fills its count, in no fixed order
 
 
-def route(logits: Tensor, rule: Rule, routers: Tensor | None = None, biases: Tensor | None = None) -> Routing:
+def route(
+    logits: Tensor,
+    rule: Rule,
+    routers: Tensor | None = None,
+    biases: Tensor | None = None,
+    *,
+    always_groups: bool = False,
+) -> Routing:
     """`logits` is [rows, routers * experts], and each row reads those of its own router, or of the only one.
 
     `biases`, float32 [routers, experts], affect the choice and not the weights.
@@ -40,7 +47,7 @@ def route(logits: Tensor, rule: Rule, routers: Tensor | None = None, biases: Ten
     if uses_triton(logits.device):
         experts = logits.new_empty((num_rows, rule.num_chosen), dtype=torch.int32)
         routing = Routing(experts, torch.empty_like(experts, dtype=torch.float32))
-        if num_rows > MAX_UNGROUPED_ROWS:
+        if always_groups or num_rows > MAX_UNGROUPED_ROWS:
             routing = Routing(*routing[:2], experts.new_zeros(num_experts), experts.new_empty(num_experts, num_rows))
         route_kernel[(num_rows,)](
             logits, routers, biases, *routing, logits.shape[1], *rule,

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.kernels.backend import jit, next_power_of_2, tl, to_device, uses_triton
-from inlaid.kernels.tiles import QUERY_TILE, base2_scale, cut_into_tiles, keys_per_block, softmax_step
+from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, tl, to_device, uses_triton
+from inlaid.kernels.tiles import QUERY_TILE, base2_scale, cut_into_tiles, keys_per_block, load_channels, softmax_step
 
 # For Triton, [tiles, 4] of (first query, the queries' end, first key, the keys' end).
 # For PyTorch, the rows of the queries and of the keys, [segments, length], for the segments of each shape.
+OPTIONS = {"num_stages": 3}
 SegmentPlan = Tensor | list[tuple[Tensor, Tensor]]
 
 
@@ -46,7 +47,7 @@ def segment_attention(qkv: Tensor, plan: SegmentPlan) -> Tensor:
     tail = max(16, next_power_of_2(head_size - main)) if head_size > main else 0
     segment_attention_kernel[(plan.shape[0], num_heads)](
         qkv, out, plan, base2_scale(head_size), num_heads, head_size, main, tail, QUERY_TILE, keys_per_block(qkv),
-        num_stages=3,
+        **OPTIONS, launch_pdl=is_hopper(qkv.device),
     )  # fmt: skip
     return out
 
@@ -72,6 +73,7 @@ def segment_attention_kernel(
 ) -> None:
     WIDTH: tl.constexpr = HEADS * HEAD_SIZE
     tile, head = tl.program_id(0), tl.program_id(1)
+    await_inputs()
     rows = (tl.load(tiles + 4 * tile) + tl.arange(0, BLOCK_QUERIES)).to(tl.int64)[:, None]
     live = rows < tl.load(tiles + 4 * tile + 1)
     start, end = tl.load(tiles + 4 * tile + 2), tl.load(tiles + 4 * tile + 3)
@@ -88,23 +90,29 @@ def segment_attention_kernel(
     peak = tl.full((BLOCK_QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
 
-    for first_key in range(start, end, BLOCK_KEYS):
-        keys = first_key + tl.arange(0, BLOCK_KEYS)
-        inside = (keys < end)[:, None]
-        cells = qkv + keys.to(tl.int64)[:, None] * 3 * WIDTH + WIDTH
-        k = tl.load(cells + main, inside & (main < HEAD_SIZE), 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if TAIL > 0:
-            k_tail = tl.load(cells + tail, inside & (tail < HEAD_SIZE), 0.0)
-            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
-        scores = tl.where(keys[None, :] < end, scores * scale, float("-inf"))
-        weights, decay, peak, total = softmax_step(scores, peak, total)
-        v = tl.load(cells + WIDTH + main, inside & (main < HEAD_SIZE), 0.0)
-        weights = weights.to(v.dtype)
-        weighted = tl.dot(weights, v, weighted * decay, input_precision="ieee")
-        if TAIL > 0:
-            v_tail = tl.load(cells + WIDTH + tail, inside & (tail < HEAD_SIZE), 0.0)
-            weighted_tail = tl.dot(weights, v_tail, weighted_tail * decay, input_precision="ieee")
+    whole_end = end - (end - start) % BLOCK_KEYS
+    for is_last in tl.static_range(2):  # whole blocks need no mask
+        for first_key in tl.range(
+            whole_end if is_last else start,
+            end if is_last else whole_end,
+            BLOCK_KEYS,
+            num_stages=1 if is_last else None,
+        ):
+            keys = first_key + tl.arange(0, BLOCK_KEYS)
+            cells = qkv + (tl.minimum(keys, end - 1) if is_last else keys).to(tl.int64)[:, None] * 3 * WIDTH + WIDTH
+            scores = tl.dot(q, tl.trans(load_channels(cells, 0, MAIN, HEAD_SIZE)), input_precision="ieee")
+            if TAIL > 0:
+                k_tail = load_channels(cells, MAIN, TAIL, HEAD_SIZE)
+                scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+            v = load_channels(cells + WIDTH, 0, MAIN, HEAD_SIZE)
+            if is_last:
+                scores = tl.where(keys[None, :] < end, scores, float("-inf"))
+            weights, decay, peak, total = softmax_step(scores, scale, peak, total)
+            weights = weights.to(v.dtype)
+            weighted = tl.dot(weights, v, weighted * decay, input_precision="ieee")
+            if TAIL > 0:
+                v_tail = load_channels(cells + WIDTH, MAIN, TAIL, HEAD_SIZE)
+                weighted_tail = tl.dot(weights, v_tail, weighted_tail * decay, input_precision="ieee")
 
     tl.store(out + rows * WIDTH + main, weighted / total[:, None], live & (main < HEAD_SIZE))
     if TAIL > 0:

@@ -34,12 +34,23 @@ def base2_scale(head_size: int) -> float:
 
 
 @jit()
-def softmax_step(scores: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Fold a block of base-2 scores into a running softmax.
+def softmax_step(scores: tl.tensor, scale: tl.constexpr, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Fold a block of scores, which `scale` takes to base 2, into a running softmax.
 
     Returns the block's weights, the factor that rescales earlier sums, and the new peak and total.
     """
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_peak[:, None])
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, tl.full((), scale, tl.float32), -new_peak[:, None]))
     decay = tl.exp2(peak - new_peak)
     return weights, decay[:, None], new_peak, total * decay + tl.sum(weights, 1)
+
+
+@jit()
+def load_channels(heads: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    """[keys, COUNT] from pointers of [keys, 1]. Channels past the head's end are zero."""
+    channels = FIRST + tl.arange(0, COUNT)[None, :]
+    if FIRST + COUNT <= HEAD_SIZE:
+        block = tl.load(heads + channels)
+    else:
+        block = tl.load(heads + channels, channels < HEAD_SIZE, 0.0)
+    return block

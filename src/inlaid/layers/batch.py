@@ -1,9 +1,10 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from inlaid.kernels.fp8 import Rows, write_rows
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.paging import PagedPlan
 
@@ -25,7 +26,7 @@ class Cross:
 
     sees_any: Tensor  # [rows, 1]: 1 or 0
     plan: PagedPlan
-    caches: Sequence[Tensor]  # by cross layer
+    caches: Sequence[Rows]  # by cross layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +39,16 @@ class Batch:
     modalities: Tensor  # [rows], values of `Modality`
     slots: Tensor  # [rows]: where each row's keys and values go
     plan: PagedPlan
-    caches: Sequence[Tensor]  # by self-attention layer: [slots, 2 * kv heads, head size]
+    caches: Sequence[Rows]  # by self-attention layer: [slots, 2 * kv heads, head size]
     cross: Cross | None  # for every batch of a model with cross layers, whatever its requests are
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Causal attention of each row over its own sequence, from [rows, heads, size] to [rows, heads * size]."""
         qkv = torch.cat((queries, keys, values), 1)
-        self.caches[layer].index_put_((self.slots,), qkv[:, queries.shape[1] :])
+        write_rows(self.caches[layer], self.slots, qkv[:, queries.shape[1] :])
         return paged_attention(qkv[:, : queries.shape[1]], self.caches[layer], self.plan)
+
+    def narrowed_to(self, rows: Tensor) -> "Batch":
+        """What a feed-forward layer reads, for only those rows."""
+        cross = self.cross and replace(self.cross, sees_any=self.cross.sees_any[rows])
+        return replace(self, modalities=self.modalities[rows], cross=cross)

@@ -1,12 +1,16 @@
 """Linear layers. Every matrix of a model is read here, so this is where a shard or a weight format belongs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.kernels.matmul import Product, prepare_product
+from inlaid.kernels.activation import SWIGLU
+from inlaid.kernels.cpu_product import Product
+from inlaid.kernels.fp8 import FP8, Quantised, parts_of
+from inlaid.kernels.matmul import prepare_product
+from inlaid.kernels.matrix import Matrix
 from inlaid.layers.weights import Weights
 
 
@@ -17,6 +21,7 @@ def linear(
     *,
     bias: bool,
     unbiased: Collection[str] = (),
+    activation: str = "",
     pad_in: int = 0,
     pad_out: int = 0,
     few_rows: bool = False,
@@ -26,18 +31,36 @@ def linear(
     A tuple for `in_shape` reads a convolution whose stride is its size as a product over flattened patches.
     `unbiased` names exceptions to `bias`. `pad_in` and `pad_out` add zero features to the input and to each output.
     """
-    shape = (in_shape,) if isinstance(in_shape, int) else in_shape
-    matrices: list[Tensor] = []
-    biases: list[Tensor] = []
-    for name, width in outputs.items():
-        matrix = weights.borrow(f"{name}.weight", width, *shape).flatten(1)
-        matrices.append(F.pad(matrix, (0, pad_in, 0, pad_out)) if pad_in or pad_out else matrix)
-        if bias:
-            own = (
-                matrix.new_zeros(width, dtype=weights.dtype)
-                if name in unbiased
-                else weights.take(f"{name}.bias", width)
-            )
-            biases.append(F.pad(own, (0, pad_out)))
-    matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-    return prepare_product(matrix, torch.cat(biases) if bias else None, weights.dtype, few_rows=few_rows)
+    widths = {f"{name}.weight": width for name, width in outputs.items()}
+    if isinstance(in_shape, int):
+        in_fp8 = all(map(weights.wants_fp8, widths))
+        matrices = [weights.matrix(name, width, in_shape, in_fp8=in_fp8) for name, width in widths.items()]
+    else:  # it reads pixels or sound, which need all their bits
+        matrices = [weights.borrow(name, width, *in_shape).flatten(1) for name, width in widths.items()]
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        padding = (0, pad_in, 0, pad_out) if parts[0].ndim == 2 else (0, pad_out)
+        parts = [F.pad(part, padding) for part in parts] if any(padding) else parts
+        if activation == SWIGLU:  # each gate beside its value, where one thread has both
+            return torch.stack(list(parts), 1).flatten(0, 1)
+        return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+
+    values, scales = zip(*map(parts_of, matrices), strict=True)
+    if isinstance(matrices[0], Quantised):
+        matrix = Matrix(joined([each.view(torch.uint8) for each in values]).clone().view(FP8), joined(scales))
+    else:
+        matrix = Matrix(joined(values))
+    if bias:
+        zeros = torch.zeros((), dtype=weights.dtype, device=weights.device)
+        biases = [
+            zeros.repeat(width) if name in unbiased else weights.take(f"{name}.bias", width)
+            for name, width in outputs.items()
+        ]
+        matrix = matrix._replace(bias=joined(biases))
+    return product_of(matrix._replace(activation=activation), weights, few_rows=few_rows)
+
+
+def product_of(matrix: Matrix, weights: Weights, *, few_rows: bool = True, in_float32: bool = False) -> Product:
+    return prepare_product(
+        matrix, weights.dtype, few_rows=few_rows, is_deterministic=weights.is_deterministic, in_float32=in_float32
+    )

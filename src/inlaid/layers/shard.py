@@ -1,5 +1,6 @@
 """One rank's part of a tensor-parallel decoder."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,8 +15,8 @@ class Cut(NamedTuple):
 
 
 class Shard:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int = 0, size: int = 1, is_deterministic: bool = False) -> None:
+        self.rank, self.size, self.is_deterministic = rank, size, is_deterministic
         self.group: Any = None  # once every rank has loaded
 
     def share_of(self, name: str, whole: int) -> int:
@@ -39,6 +40,11 @@ class Shard:
         }
 
     def sum(self, branch: Tensor) -> Tensor:
-        if self.group is not None:
-            self.group.allreduce([branch]).wait()
+        if self.group is None:
+            return branch
+        if self.is_deterministic and self.size > 2:  # a ring adds in an order that depends on the row's place
+            parts = [branch.new_empty(branch.shape) for _ in range(self.size)]
+            self.group.allgather([parts], [branch]).wait()
+            return reduce(Tensor.add_, parts)
+        self.group.allreduce([branch]).wait()
         return branch

@@ -12,6 +12,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from inlaid.kernels.fp8 import Quantised, Rows, quantise
+from inlaid.layers.scaled import Scaled
 from inlaid.layers.shard import Cut, Shard
 
 Layer = TypeVar("Layer")
@@ -35,9 +37,12 @@ class Weights:
         has_towers: bool = True,
         has_decoder: bool = True,
         shard: Shard | None = None,
+        quantises: bool = False,
+        is_deterministic: bool = False,
     ) -> None:
         self.device, self.dtype, self.shard = device, dtype, shard or Shard()
         self.has_towers, self.has_decoder = has_towers, has_decoder  # what this worker is to load
+        self.is_deterministic, self._quantises = is_deterministic, quantises
         self._cuts: Mapping[str, Cut] = {}
         self._readers = readers
         self._unread = set(readers or ())
@@ -53,6 +58,12 @@ class Weights:
         """Below this, a linear layer with one of those names is only that part of the stored one."""
         view = copy.copy(self)
         view._cuts = cuts
+        return view
+
+    def as_stored(self) -> Weights:
+        """Below this, nothing is quantised at load."""
+        view = copy.copy(self)
+        view._quantises = False
         return view
 
     def __contains__(self, name: str) -> bool:
@@ -86,8 +97,30 @@ class Weights:
             return tensor.normal_(float(is_gain), random_std(name), generator=self._generator)
         if name not in self._readers:
             raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
-        tensor = self._readers[name]()
-        if (cut := self._cuts.get(name.rpartition(".")[0].rpartition(".")[2])) and cut.num_parts > 1:
+        return self._part_of(name, self._readers[name](), shape)
+
+    def wants_fp8(self, name: str) -> bool:
+        return self._quantises or isinstance((self._readers or {}).get(self._prefix + name), Scaled)
+
+    def matrix(self, name: str, *shape: int, in_fp8: bool) -> Rows:
+        """As `borrow`, or with a scale for each row. Stored FP8 stays as it is, unless a row has several scales."""
+        if not in_fp8:
+            return self.borrow(name, *shape)
+        if isinstance(read := (self._readers or {}).get(self._prefix + name), Scaled):
+            values, scales = read.parts()
+            if scales.shape[-1] == 1:
+                values = self._part_of(self._prefix + name, values, shape)
+                scales = scales.expand(read.values().shape[0], 1)[:, 0]
+                cut = self._cut_of(self._prefix + name)
+                scales = scales.chunk(cut.num_parts)[cut.part] if cut and cut.axis == 0 else scales
+                return Quantised(values, scales.to(self.device, copy=True).contiguous())
+        return quantise(self.borrow(name, *shape))
+
+    def _cut_of(self, name: str) -> Cut | None:
+        return self._cuts.get(name.rpartition(".")[0].rpartition(".")[2])
+
+    def _part_of(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if (cut := self._cut_of(name)) and cut.num_parts > 1:
             if cut.axis < tensor.ndim:
                 tensor = tensor.chunk(cut.num_parts, cut.axis)[cut.part].contiguous()
             elif cut.part:  # a bias that would be added once for each part

@@ -7,6 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from inlaid.layers.batch import Batch
+from inlaid.layers.scaled import with_scales
 from inlaid.layers.weights import Weights
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.encoder import Encoder, EncoderReader
@@ -60,7 +61,10 @@ class Model(ABC):
 
     @classmethod
     def tensor_readers(cls, checkpoint: Checkpoint) -> Mapping[str, Callable[[], Tensor]]:
-        renamed = ((cls.tensor_name(name), read) for name, read in checkpoint.tensor_readers().items())
+        stored = checkpoint.tensor_readers()
+        if settings := checkpoint.raw_config.get("quantization_config"):
+            stored = with_scales(stored, settings)
+        renamed = ((cls.tensor_name(name), read) for name, read in stored.items())
         return {name: read for name, read in renamed if name is not None}
 
     def pixel_values(self, items: Sequence[Media]) -> Tensor:
@@ -82,6 +86,10 @@ class Model(ABC):
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of every row. It may be captured in a CUDA graph, so it can't wait for the device."""
+
+    def forward_for(self, batch: Batch, rows: Tensor) -> Tensor:
+        """The final hidden state of only those rows."""
+        return self.forward(batch)[rows]
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...

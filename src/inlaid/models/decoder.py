@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inlaid.kernels.matmul import prepare_product
+from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.rotary import Rotation
 from inlaid.layers.attention import SelfAttention
 from inlaid.layers.batch import Batch
-from inlaid.layers.linear import linear
+from inlaid.layers.linear import linear, product_of
 from inlaid.layers.mlp import GatedMLP
 from inlaid.layers.norm import Norm
 from inlaid.layers.rotary import Rotary, rotary_frequencies
@@ -69,9 +69,9 @@ class Decoder(Model):
         narrower = min(weights.dtype, embedding.dtype, key=lambda dtype: dtype.itemsize)
         self.embedding = embedding.to(narrower, copy=embedding.is_cpu)
         if "lm_head.weight" not in weights and getattr(checkpoint.config, "tie_word_embeddings", False):
-            self.head = prepare_product(self.embedding[: self.vocab_size], None, weights.dtype, few_rows=True)
+            self.head = product_of(Matrix(self.embedding[: self.vocab_size]), weights)
         else:
-            self.head = linear(weights, width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
+            self.head = linear(weights.as_stored(), width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
 
     def _layer(self, config: Any, weights: Weights, index: int) -> DecoderLayer:
         attention = self._self_attention(config, weights / "self_attn", index)
@@ -114,12 +114,23 @@ class Decoder(Model):
         return self.embedding.index_select(0, token_ids).to(self.dtype)
 
     def forward(self, batch: Batch) -> Tensor:
+        return self._run_layers(batch, None)
+
+    def forward_for(self, batch: Batch, rows: Tensor) -> Tensor:
+        if self.reads_spans or self.shard.size > 1:  # a subclass's `forward`, or the other ranks, take every row
+            return super().forward_for(batch, rows)
+        return self._run_layers(batch, rows)
+
+    def _run_layers(self, batch: Batch, wanted: Tensor | None) -> Tensor:
         rotation = self.rotary(batch.positions)
         # A tower may put features beside its rows, for the first layers to add (deepstack). Text's are zero.
         inputs, *features = batch.inputs.split(self.hidden_size, 1)
         stream, delta = inputs.clone(memory_format=torch.contiguous_format), None  # a norm adds the branch before it
         for index, layer in enumerate(self.layers):
             delta = self.shard.sum(layer.attention(layer.attention_norm(stream, delta), rotation, batch))
+            if wanted is not None and layer is self.layers[-1]:  # the other rows' keys are cached, and that is all
+                stream, delta, *features = (each[wanted] for each in (stream, delta, *features[: index + 1]))
+                batch = batch.narrowed_to(wanted)
             delta = self.shard.sum(layer.mlp(layer.mlp_norm(stream, delta), batch))
             if index < len(features):
                 delta += features[index]

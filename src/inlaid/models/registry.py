@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from inlaid.config import EngineConfig
+from inlaid.layers.scaled import check_format
 from inlaid.layers.shard import Shard
 from inlaid.layers.weights import Weights
 from inlaid.models.base import Model
@@ -81,8 +82,8 @@ def _checked(architecture: str, family: Any) -> type[Model]:
 
 
 def find_family(checkpoint: Checkpoint, config: EngineConfig) -> type[Model]:
-    if checkpoint.raw_config.get("quantization_config"):
-        raise ValueError(f"{checkpoint.name} is quantised, which isn't supported.")
+    if settings := checkpoint.raw_config.get("quantization_config"):
+        check_format(checkpoint.name, settings)
     architectures = checkpoint.raw_config.get("architectures")
     if not (config.architecture or architectures):
         raise ValueError(f"{checkpoint.name} has no architectures in its config.json. Name one with `architecture`.")
@@ -121,7 +122,15 @@ def load_model(
         raise ValueError(f"tensor_parallel_size must be 1 for {family.__name__}, whose layers can't be shared out.")
     readers = None if config.load_format == "dummy" else family.tensor_readers(checkpoint)
     has_towers, has_decoder = config.has_towers and shard.rank == 0, config.role != "encoder"
-    weights = Weights(readers, device, dtype, has_towers=has_towers, has_decoder=has_decoder, shard=shard)
+    is_stored_in_fp8 = bool(checkpoint.raw_config.get("quantization_config"))
+    uses_fp8 = is_stored_in_fp8 or config.quantization or config.kv_cache_dtype != "auto"
+    if uses_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise ValueError(f"FP8 needs an Ada or Hopper GPU, or later, and this is {torch.cuda.get_device_name(device)}.")
+    weights = Weights(
+        readers, device, dtype, has_towers=has_towers, has_decoder=has_decoder, shard=shard,
+        quantises=bool(config.quantization) or (is_stored_in_fp8 and readers is None),
+        is_deterministic=config.deterministic,
+    )  # fmt: skip
     model = family(checkpoint, weights)
     weights.check_all_taken()
     return model

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.backend import to_device
-from inlaid.kernels.matmul import prepare_product
+from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.layers.batch import Batch
-from inlaid.layers.linear import linear
+from inlaid.layers.linear import linear, product_of
 from inlaid.layers.mlp import GeluMLP
 from inlaid.layers.norm import Norm
 from inlaid.layers.weights import Weights
@@ -101,7 +101,7 @@ class Whisper(Model):
         self.layers = (body / "layers").numbered(config.decoder_layers, partial(WhisperLayer, config))
         self.norm = Norm(body / "layer_norm", width, NORM_EPS, centred=True)
         head = weights.take("proj_out.weight", self.vocab_size, width) if "proj_out.weight" in weights else None
-        self.head = prepare_product(self.embedding if head is None else head, None, weights.dtype, few_rows=True)
+        self.head = product_of(Matrix(self.embedding if head is None else head), weights)
 
     @classmethod
     def readers(cls, checkpoint: Checkpoint) -> dict[str, Reader]:

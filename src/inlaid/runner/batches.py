@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class BatchBuilder:
         self, model: Model, capacity: Capacity, cache: KVCache, store: MediaStore, last_tokens: Tensor
     ) -> None:
         self._model, self._cache, self._store, self._last_tokens = model, cache, store, last_tokens
-        self._page_size = capacity.page_size
+        self._page_size, self._is_deterministic = capacity.page_size, capacity.is_deterministic
         self._spare_page = array("i", [capacity.num_pages]).tobytes()
         self._inputs = store.rows.new_empty((capacity.max_step_tokens, model.row_width))
         max_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, capacity.page_size)
@@ -97,12 +98,13 @@ class BatchBuilder:
             _send_rows(inputs, ready)
         if len(media_rows):
             _copy_rows(inputs, self._store.rows, fields["media"])
-        plan, cross = paging.plan(sequences, fields, fields["pages"], inputs.dtype), None
+        planned = partial(
+            paging.plan, pages=fields["pages"], dtype=inputs.dtype, is_deterministic=self._is_deterministic
+        )
+        plan, cross = planned(sequences, fields), None
         if runs is not None:
             tiles = {name: fields[f"cross {name}"] for name in ("decode", "prefill")}
-            cross = Cross(
-                fields["sees_any"], paging.plan(runs, tiles, fields["pages"], inputs.dtype), self._cache.cross
-            )
+            cross = Cross(fields["sees_any"], planned(runs, tiles), self._cache.cross)
         device_positions, caches = fields["positions"].view(torch.float32), self._cache.layers
         return Batch(inputs, device_positions, spans, fields["modalities"], fields["slots"], plan, caches, cross)
 

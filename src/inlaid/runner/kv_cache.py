@@ -8,9 +8,21 @@ from torch import Tensor
 
 from inlaid.config import Capacity
 from inlaid.kernels.backend import to_device
+from inlaid.kernels.fp8 import Rows, as_slots, count_slot_bytes, write_rows
 from inlaid.kernels.paging import Folding
 from inlaid.models.base import Model
 from inlaid.prompt import Media
+
+
+def new_slots(count: int, heads: Sequence[int], device: torch.device, dtype: torch.dtype, in_fp8: bool) -> Tensor:
+    """`heads` is their number, then their size."""
+    if in_fp8:
+        return torch.empty((count, count_slot_bytes(*heads)), device=device, dtype=torch.uint8)
+    return torch.empty((count, *heads), device=device, dtype=dtype)
+
+
+def as_layers(parts: Iterable[Tensor], heads: Sequence[int]) -> list[Rows]:
+    return [as_slots(part, *heads) if part.dtype == torch.uint8 else part for part in parts]
 
 
 class KVCache:
@@ -19,11 +31,12 @@ class KVCache:
     def __init__(self, model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
         num_layers, *heads = model.cache_shape
         num_slots = (capacity.num_pages + 1) * capacity.page_size  # padding rows have a spare page
-        whole = torch.empty((num_layers, num_slots, *heads), device=device, dtype=dtype)
+        whole = new_slots(num_layers * num_slots, heads, device, dtype, capacity.has_fp8_pages)
         fold = capacity.cross_page_rows // capacity.page_size
         self.folding = Folding(capacity.page_size, fold, num_slots)
-        self.layers, self.by_page = whole.unbind(), whole.view(num_layers, capacity.num_pages + 1, -1)
-        self.cross = [whole[n * fold : (n + 1) * fold].flatten(0, 1) for n in range(model.num_cross_layers)]
+        self.by_page = whole.view(num_layers, capacity.num_pages + 1, -1)
+        self.layers = as_layers(whole.chunk(num_layers), heads)
+        self.cross = as_layers(whole.split(fold * num_slots)[: model.num_cross_layers] if fold else (), heads)
 
     def clear(self, pages: Sequence[int]) -> None:
         self.by_page.index_fill_(1, to_device(np.array(pages, np.int64), self.by_page.device), 0)
@@ -34,6 +47,6 @@ class KVCache:
         for item in items:
             entries, places = np.divmod(np.arange(item.num_rows), self.folding.page_rows)
             slots.append(self.folding.slots(np.array(pages[item.key])[entries], places))
-        device_slots = to_device(np.concatenate(slots), self.layers[0].device)
+        device_slots = to_device(np.concatenate(slots), self.by_page.device)
         for cache, own in zip(self.cross, keys, strict=True):
-            cache.index_copy_(0, device_slots, own)
+            write_rows(cache, device_slots, own)

@@ -9,6 +9,12 @@ from torch import Tensor
 from inlaid.step import Scores
 
 SLICE_ROWS = 64  # rows of the vocabulary's width that are worked on at once, which bounds the memory
+FIXED_ONE = 2.0**42
+
+
+def as_fixed_point(chances: Tensor) -> Tensor:
+    """From 0 to 1, as integers. Their sums are exact, so they can't depend on how a kernel shares out its rows."""
+    return (chances * FIXED_ONE).long()
 
 
 class PendingScores(NamedTuple):
@@ -29,10 +35,14 @@ class PendingScores(NamedTuple):
 
 def score(logits: Tensor, token_ids: Tensor, counts: Sequence[int]) -> PendingScores:
     """For each row, the scores of its token and of its `counts` likeliest."""
-    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    logprobs = logits.float() - logits.amax(1, keepdim=True)
+    logprobs -= (as_fixed_point(logprobs.exp()).sum(1, keepdim=True) / FIXED_ONE).log()
     token_ids = token_ids.long()[:, None]
     own = logprobs.gather(1, token_ids)
-    top, top_ids = logprobs.topk(max(counts))
+    # A magnitude's bits sort as it does. With the id below them, equal tokens are listed in one order too.
+    keys = logprobs.abs().view(torch.int32).long() << 32 | torch.arange(logits.shape[1], device=logits.device)
+    top_ids = keys.topk(max(counts), largest=False).indices
+    top = logprobs.gather(1, top_ids)
     results = torch.cat((token_ids, top_ids), 1), torch.cat((own, top), 1), (logprobs > own).sum(1) + 1
     token_ids, logprobs, ranks = (result.to("cpu", non_blocking=True) for result in results)
     return PendingScores(token_ids, logprobs, ranks, counts)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from inlaid.config import Capacity
 from inlaid.kernels.backend import to_device
 from inlaid.models.base import Model
 from inlaid.models.encoder import run_encoder
@@ -26,11 +27,13 @@ def run_towers(model: Model, items: Sequence[Media], like: Tensor) -> Tensor:
     return model.encode(items)
 
 
-def encode_apart(items: Sequence[Media], encode: Callable[[Sequence[Media]], None]) -> dict[bytes, str]:
-    """In one call for each kind of item. Returns, by key, why any failed; the rest are unharmed."""
-    kinds = defaultdict(list)
+def encode_apart(
+    items: Sequence[Media], encode: Callable[[Sequence[Media]], None], *, one_by_one: bool
+) -> dict[bytes, str]:
+    """In one call for each kind of item, or for each item. Returns, by key, why any failed; the rest are unharmed."""
+    kinds: dict[object, list[Media]] = defaultdict(list)
     for item in items:
-        kinds[item.label, bool(item.ticket)].append(item)
+        kinds[item.key if one_by_one else (item.label, bool(item.ticket))].append(item)
     failures, groups = {}, list(kinds.values())
     for group in groups:
         try:
@@ -46,8 +49,9 @@ def encode_apart(items: Sequence[Media], encode: Callable[[Sequence[Media]], Non
 class MediaStore:
     """One tensor, allocated at the start. An item's rows may lie anywhere in it, so it never fragments."""
 
-    def __init__(self, model: Model, num_rows: int, cache: KVCache) -> None:
-        self.rows = cache.layers[0].new_empty((num_rows, model.row_width))
+    def __init__(self, model: Model, capacity: Capacity, cache: KVCache, dtype: torch.dtype) -> None:
+        num_rows, self._one_by_one = capacity.num_media_rows, capacity.is_deterministic
+        self.rows = cache.by_page.new_empty((num_rows, model.row_width), dtype=dtype)
         self.places: dict[bytes, np.ndarray] = {}  # for each item, where its rows are
         self._free = np.arange(num_rows)
         self._model, self._cache = model, cache
@@ -57,7 +61,7 @@ class MediaStore:
 
     def encode(self, items: Sequence[Media], pages: CrossPages) -> dict[bytes, str]:
         """Returns, by key, why any failed."""
-        failures = encode_apart(items, partial(self._keep, pages))
+        failures = encode_apart(items, partial(self._keep, pages), one_by_one=self._one_by_one)
         for key in (
             failures.keys() & pages.keys()
         ):  # the step still runs, and a NaN would spread to rows that others share

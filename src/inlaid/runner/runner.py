@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from inlaid.config import Capacity
-from inlaid.kernels.backend import to_device
+from inlaid.kernels.backend import to_device, uses_triton
 from inlaid.models.base import Model
 from inlaid.runner.batches import BatchBuilder
 from inlaid.runner.graphs import DecodeGraphs
@@ -57,10 +57,12 @@ class Runner:
     def __init__(self, model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.device = model, device
         self.cache = KVCache(model, capacity, device, dtype)
-        self.store = MediaStore(model, capacity.num_media_rows, self.cache)
+        self.store = MediaStore(model, capacity, self.cache, dtype)
         self.sampler = Sampler(capacity.max_num_seqs, model.vocab_size, device)
         self.builder = BatchBuilder(model, capacity, self.cache, self.store, self.sampler.last_tokens)
         self.graphs: DecodeGraphs | None = None
+        # PyTorch's sums depend on their operands' shapes, so without Triton only a lone row is reproducible.
+        self._runs_rows_alone = capacity.is_deterministic and not uses_triton(device)
 
     def launch(self, step: Step) -> LaunchedStep:
         """If the step `awaits_masks`, it stops short of sampling, and the caller goes on with `sample`."""
@@ -71,10 +73,8 @@ class Runner:
             for admission in step.admitted:
                 self.sampler.admit(admission)
             return launched
-        if self.graphs is not None and self.graphs.covers(step.chunks):
-            hidden = self.graphs.run(step.chunks)
-        else:
-            hidden = self.model.forward(self.builder.build(step.chunks))
+        wanted = _wanted_rows(step.chunks)
+        hidden = self._forward(step.chunks, wanted)
         for admission in step.admitted:  # only now, while the device is busy
             self.sampler.admit(admission)
 
@@ -82,13 +82,12 @@ class Runner:
         for chunk in step.chunks:
             if chunk.scored:
                 launched.prompt_scores += self._score_prompt(chunk, hidden[row:])
-            row += chunk.end - chunk.start
+                row += len(chunk.scored)
             if chunk.samples:
-                last_rows.append(row - 1)
+                last_rows.append(row)
+                row += 1
         if last_rows:
-            launched.logits = self.model.logits(
-                hidden[:row] if len(last_rows) == row else hidden[self._send(last_rows)]
-            )
+            launched.logits = self._logits(hidden[:row] if len(last_rows) == row else hidden[self._send(last_rows)])
         if not launched.awaits_masks:
             self.sample(launched, None)
         return launched
@@ -103,6 +102,25 @@ class Runner:
         if self.device.type == "cuda":
             launched.ended = torch.cuda.current_stream().record_event()
 
+    def _forward(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> Tensor:
+        """The hidden states of the rows in `wanted`, and perhaps others behind them."""
+        is_prefix = wanted[-1] == len(wanted) - 1 and len(wanted) >= len(chunks) if wanted else False
+        if self.graphs is not None and self.graphs.covers(chunks):
+            hidden = self.graphs.run(chunks)
+        elif self._runs_rows_alone:
+            rows = (row for chunk in chunks for row in chunk.rows())
+            hidden = torch.cat([self.model.forward(self.builder.build([row])).clone() for row in rows])
+        elif is_prefix:
+            hidden = self.model.forward(self.builder.build(chunks))
+        else:
+            return self.model.forward_for(self.builder.build(chunks), self._send(wanted or [0]))
+        return hidden if is_prefix else hidden[self._send(wanted)]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self._runs_rows_alone:
+            return torch.cat([self.model.logits(row.clone()) for row in hidden.split(1)])
+        return self.model.logits(hidden)
+
     def _score_samples(self, chunks: Sequence[Chunk], logits: Tensor, token_ids: Tensor) -> list[PendingScores]:
         wanted = [(row, count) for row, chunk in enumerate(chunks) if (count := chunk.sampling.logprobs) is not None]
         scores = []
@@ -113,11 +131,11 @@ class Runner:
         return scores
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[PendingScores]:
-        """`hidden` begins at the chunk's first row."""
+        """`hidden` begins at the chunk's first scored row."""
         scores = []
         for first in chunk.scored[::SLICE_ROWS]:
             last = min(first + SLICE_ROWS, chunk.scored.stop)
-            logits = self.model.logits(hidden[first - chunk.start : last - chunk.start])
+            logits = self._logits(hidden[first - chunk.scored.start : last - chunk.scored.start])
             # A stand-in may lie past the vocabulary. Its score is never reported.
             next_ids = self._send(np.minimum(chunk.prompt.token_ids[first + 1 : last + 1], self.model.vocab_size - 1))
             scores.append(score(logits, next_ids, [chunk.sampling.prompt_logprobs or 0] * (last - first)))
@@ -125,3 +143,15 @@ class Runner:
 
     def _send(self, integers: Sequence[int] | np.ndarray) -> Tensor:
         return to_device(np.array(integers, np.int64), self.device)
+
+
+def _wanted_rows(chunks: Sequence[Chunk]) -> list[int]:
+    """The rows of a batch that need logits: for each chunk, those that are scored and then the one that samples."""
+    wanted, offset = [], 0
+    for chunk in chunks:
+        offset += chunk.end - chunk.start
+        if chunk.scored:
+            wanted += [offset - chunk.end + index for index in chunk.scored]
+        if chunk.samples:
+            wanted.append(offset - 1)
+    return wanted

@@ -9,7 +9,7 @@ from torch import Tensor
 from inlaid.kernels.backend import to_device
 from inlaid.kernels.draw import draw, splitmix64
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, SETTINGS, adjust_logits
-from inlaid.runner.logprobs import SLICE_ROWS
+from inlaid.runner.logprobs import SLICE_ROWS, as_fixed_point
 from inlaid.step import Admission, Chunk
 
 HOLD_END, HAS_HISTORY = SETTINGS.index("hold_end"), SETTINGS.index("has_history")
@@ -85,16 +85,17 @@ class Sampler:
         scores.index_copy_(0, samples, allowed.masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf))
 
     def _cut_tails(self, scores: Tensor, samples: Tensor, cutoffs: np.ndarray) -> None:
-        """Apply top_k, then top_p, then min_p, as `transformers` does. The best token always stays."""
+        """Apply top_k, then top_p, then min_p, as `transformers` does. The best token stays, and so do all ties."""
         top_k, top_p, min_p = self._send(cutoffs).T[:, :, None]
         own = scores[samples]
-        best, token_ids = own.topk(int(cutoffs[:, 0].max()))
+        best = own.topk(int(cutoffs[:, 0].max())).values
         ranks = torch.arange(best.shape[1], device=self._device)
-        chances = best.masked_fill(ranks >= top_k, -torch.inf).softmax(1)
-        in_nucleus = (chances.cumsum(1) - chances < top_p) | (top_p >= 1)
-        kept = (ranks < top_k) & in_nucleus & (chances >= min_p * chances[:, :1]) | (ranks == 0)
-        own.fill_(-torch.inf).scatter_(1, token_ids, best.masked_fill_(~kept, -torch.inf))
-        scores.index_copy_(0, samples, own)
+        chances = (best - best[:, :1]).exp_().masked_fill_(ranks >= top_k, 0)  # beside the best one's
+        sums = (shares := as_fixed_point(chances)).cumsum(1)
+        in_nucleus = (sums - shares < top_p * sums[:, -1:]) | (top_p >= 1)
+        kept = (ranks < top_k) & in_nucleus & (chances >= min_p) | (ranks == 0)
+        least = best.masked_fill_(~kept, torch.inf).amin(1, keepdim=True)
+        scores.index_copy_(0, samples, own.masked_fill_(own < least, -torch.inf))
 
     def _fill(self, row: Tensor, token_ids: np.ndarray, values: np.ndarray) -> None:
         row.zero_().index_add_(0, self._send(token_ids.astype(np.int64)), self._send(values))

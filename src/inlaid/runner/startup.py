@@ -1,7 +1,6 @@
 """Sizes the pools from free memory, and makes a runner that is ready for its first request."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ from inlaid.models.encoder import EncoderReader
 from inlaid.models.readers import AudioReader, ImageReader, Reader, options_by_reader
 from inlaid.prompt import Media, Prompt
 from inlaid.runner.graphs import DecodeGraphs
+from inlaid.runner.kv_cache import new_slots
 from inlaid.runner.runner import Runner
 from inlaid.sampling_params import Sampling
 from inlaid.step import Admission, Chunk, Step
@@ -51,7 +51,8 @@ def start_runner(
         free_bytes = psutil.virtual_memory().available
         if config.kv_cache_tokens is None:
             free_bytes = int(min(free_bytes * CPU_CACHE_SHARE, CPU_CACHE_LIMIT))
-    token_bytes = math.prod(model.cache_shape) * dtype.itemsize
+    num_layers, *heads = model.cache_shape
+    token_bytes = new_slots(num_layers, heads, torch.device("meta"), dtype, capacity.has_fp8_pages).nbytes
     token_bytes += bool(model.num_cross_layers) * cdiv(8 * capacity.max_num_seqs, capacity.page_size)  # page tables
     item_rows = max((reader.most_attended_rows for reader in readers.values()), default=0)
     item_pages = capacity.count_cross_pages(item_rows) if item_rows else 0
@@ -87,6 +88,8 @@ def capacity_without_pages(model: Model, readers: Readers, config: EngineConfig,
         num_pages=0,
         page_size=config.block_size,
         cross_page_rows=model.num_cross_layers and model.cache_shape[0] // model.num_cross_layers * config.block_size,
+        has_fp8_pages=config.kv_cache_dtype == "fp8",
+        is_deterministic=config.deterministic,
     )
 
 
