@@ -19,6 +19,7 @@ from inlaid.kernels.activation import activate
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.draw import draw
 from inlaid.kernels.experts import run_experts
+from inlaid.kernels.fp8 import Quantised, as_slots, count_slot_bytes, quantise, write_rows
 from inlaid.kernels.matmul import prepare_product
 from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.norm import add_norm
@@ -128,13 +129,15 @@ def test_paged_attention(dtype, q_heads, kv_heads, head_size, page_size, chunks)
         cache[sequences.slots(offset, np.arange(start + length)).tolist()] = history
         expected.append(attend(rows[:, :q_heads], *history.chunk(2, 1), start))
 
-    assert_close(paged_attention(qkv[:, :q_heads], cache, planned(sequences, dtype)), torch.cat(expected))
+    for is_deterministic in (False, True):
+        plan = planned(sequences, dtype, is_deterministic)
+        assert_close(paged_attention(qkv[:, :q_heads], cache, plan), torch.cat(expected))
 
 
-def planned(runs, dtype):
-    arrays = paging.tile_arrays(runs) | {"pages": runs.pages}
+def planned(runs, dtype, is_deterministic=False, tile_size=64):
+    arrays = paging.tile_arrays(runs, tile_size) | {"pages": runs.pages}
     uploaded = {name: torch.tensor(values, dtype=torch.int32, device=DEVICE) for name, values in arrays.items()}
-    return paging.plan(runs, uploaded, uploaded["pages"], dtype)
+    return paging.plan(runs, uploaded, uploaded["pages"], dtype, is_deterministic)
 
 
 @pytest.mark.parametrize(("page_size", "fold"), [(16, 4), (3, 1), (64, 3)])
@@ -311,5 +314,106 @@ def test_a_product_by_bulk_copies(interpreted, activation):
     x, weight, bias = (random(*shape, dtype=torch.float16) for shape in ((300, 80), (176, 80), (176,)))
     if DEVICE == "cuda" and not backend.is_hopper(x.device):
         pytest.skip("needs Hopper")
-    actual = tiled_product(x, Matrix(weight, None, bias, activation), x.dtype, Tiling(16, 64, 64, 4, 2, True, 0, 1))
+    actual = tiled_product(x, Matrix(weight, None, bias, activation), x.dtype, Tiling(64, 64, 64, 4, 2, True, 0, 1))
     assert_close(actual, product_in_float64(x, weight, bias, activation))
+
+
+def quantised_by_pytorch(x):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "TRITON_DEVICES", set())
+        return quantise(x)
+
+
+def test_each_row_is_quantised_to_its_own_scale(form):
+    if DEVICE == "cpu" and backend.TRITON_DEVICES:
+        pytest.skip("the interpreter rounds wrongly to FP8")
+    x = random(4, 3000) * torch.tensor([[1e-20], [1], [1e20], [0]], device=DEVICE)
+    values, scales = quantise(x)
+    assert values.float().abs().amax(1).tolist() == [448, 448, 448, 0]
+    errors = (Quantised(values, scales).widened(torch.float32) - x).abs()
+    assert (errors <= x.abs() / 16 + scales[:, None] / 1024).all()  # half a step of three bits
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["", "swiglu"])
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_products_at_full_size_and_their_bits(in_fp8, activation):
+    dtype, counts = torch.bfloat16, (1, 2, 16, 17, 100, 200, 400, 513, 1500)
+    for num_columns, depth in ((3584, 18944), (6848, 1280)):
+        x, weight = random(1500, depth, dtype=dtype), random(num_columns, depth, dtype=dtype) / depth**0.5
+        stored = quantise(weight) if in_fp8 else (weight, None)
+        matrix = Matrix(*stored, random(num_columns, dtype=dtype), activation)
+        exact = (quantise(x).widened(torch.float64), stored.widened(torch.float64)) if in_fp8 else (x, weight)
+        expected = product_in_float64(*exact, matrix.bias, activation)
+        for is_deterministic in (False, True):
+            product = prepare_product(matrix, dtype, few_rows=True, is_deterministic=is_deterministic)
+            whole = product(x)
+            for count in counts:
+                error = (product(x[-count:]) - expected[-count:]).norm() / expected[-count:].norm()
+                assert error < (0.03 if in_fp8 else TOLERANCES[dtype])  # Hopper keeps 14 bits of an FP8 sum
+                assert not is_deterministic or torch.equal(product(x[-count:]), whole[-count:])
+
+
+def fp8_cache(num_slots, num_heads, head_size):
+    memory = torch.full((num_slots, count_slot_bytes(num_heads, head_size)), 255, dtype=torch.uint8, device=DEVICE)
+    return as_slots(memory, num_heads, head_size)
+
+
+def one_sequence(start, length):
+    return paging.Sequences(np.array([start]), np.array([length]), np.array([0]), np.arange(400, dtype=np.int32), 16)
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_attention_over_an_fp8_cache(dtype, length):
+    history, queries = (
+        random(150, 4, 24) * torch.tensor([1, 3, 1e-2, 1e2], device=DEVICE)[:, None],
+        random(length, 6, 24),
+    )
+    cache, stored = fp8_cache(160, 4, 24), quantised_by_pytorch(history)
+    cache.values[:150], cache.scales[:150] = stored
+    expected = attend(queries.to(dtype), *stored.widened(torch.float64).chunk(2, 1), 150 - length)
+    assert_close(
+        paged_attention(queries.to(dtype), cache, planned(one_sequence(150 - length, length), dtype)), expected
+    )
+
+
+@pytest.mark.gpu
+def test_rotate_writes_an_fp8_cache(form):
+    qkv, cache, slots = random(3, 36, 128) * 1000, fp8_cache(8, 8, 128), torch.tensor([5, 0, 3], device=DEVICE).int()
+    rotate(qkv, rotation_of(random(3, 64)), 4, None, cache, slots)
+    kept = cache.widened(torch.float32)
+    assert ((kept[slots] - qkv[:, 28:]).abs() <= qkv[:, 28:].abs() / 16 + cache.scales[slots, :, None] / 1024).all()
+    assert kept[[1, 2, 4, 6, 7]].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_deterministic_attention_gives_a_row_the_same_bits_in_any_launch(in_fp8):
+    dtype = torch.bfloat16
+    queries, cache = (
+        random(5000, 28, 128, dtype=dtype),
+        fp8_cache(5008, 8, 128) if in_fp8 else random(5008, 8, 128, dtype=dtype),
+    )
+    write_rows(cache, torch.arange(5000, device=DEVICE), random(5000, 8, 128, dtype=dtype))
+
+    def are_alike(is_deterministic):
+        def run(start, length, tile_size):
+            plan = planned(one_sequence(start, length), dtype, is_deterministic, tile_size)
+            return paged_attention(queries[start : start + length], cache, plan)
+
+        whole = run(0, 5000, 64)
+        launches = [(0, 1, 1), (127, 2, 1), (1500, 1, 1), (4990, 9, 1), (2000, 300, 1), (37, 2100, 64)]
+        return all(torch.equal(run(*each), whole[each[0] :][: each[1]]) for each in launches)
+
+    assert are_alike(True) and not are_alike(False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [1, 5, 70, 300])
+def test_fp8_experts_match_their_emulation(num_rows, monkeypatch):
+    routing, x = route(random(num_rows, 6), Rule(6, 3)), random(num_rows, 160)
+    gate_up, down = quantise(random(6, 2 * 96, 160) / 12), quantise(random(6, 160, 96) / 8)
+    actual = run_experts(x, gate_up, down, routing)
+    monkeypatch.setattr(backend, "TRITON_DEVICES", set())
+    expected = run_experts(x, gate_up, down, routing)
+    assert (actual - expected).norm() < 0.01 * expected.norm()  # a quarter of FP8's own error

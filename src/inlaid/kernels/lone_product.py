@@ -9,14 +9,16 @@ from inlaid.kernels.backend import await_inputs, cdiv, is_hopper, jit, next_powe
 from inlaid.kernels.fp8 import Rows, parts_of
 from inlaid.kernels.matrix import Matrix, finished
 
-COLUMNS, DEPTH, WARPS, EARLY = 2, 1024, 4, 4
+COLUMNS = 2  # in a program: a gate and its value
 
 
 def lone_product(x: Rows, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     (num_columns, depth), out = matrix.weight.shape, matrix.new_output(1, dtype)
+    # A thread reads 16 bytes of each run. FP8 needs more runs at once, to have as many bytes on their way.
+    run, num_runs, num_warps = (1024, 1, 4) if matrix.scales is None else (2048, 2, 4) if depth > 4096 else (512, 8, 1)
     lone_product_kernel[(cdiv(num_columns, COLUMNS),)](
-        *parts_of(x), *matrix, out, num_columns, depth, COLUMNS, min(DEPTH, next_power_of_2(depth)),
-        min(EARLY, next_power_of_2(cdiv(depth, DEPTH))), num_warps=WARPS, launch_pdl=is_hopper(out.device),
+        *parts_of(x), *matrix, out, num_columns, depth, COLUMNS, min(run, next_power_of_2(depth)),
+        min(num_runs, next_power_of_2(cdiv(depth, run))), num_warps=num_warps, launch_pdl=is_hopper(out.device),
     )  # fmt: skip
     return out
 

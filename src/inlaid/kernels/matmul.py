@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.kernels.activation import activate
-from inlaid.kernels.backend import is_hopper, uses_triton
+from inlaid.kernels.activation import SWIGLU, activate
+from inlaid.kernels.backend import cdiv, is_hopper, num_multiprocessors, uses_triton
 from inlaid.kernels.cpu_product import Product, prepare_cpu_product
 from inlaid.kernels.fp8 import quantise
 from inlaid.kernels.lone_product import lone_product
@@ -16,6 +16,15 @@ from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.tiled_product import Tiling, tiled_product
 
 MOST_ROWS = (16, 64, 128, 256, 512, 2**31)  # in each class, which has one tiling for a matrix
+ANYWHERE = Tiling(64, 64, 128, 4, 3)  # within an sm_89 card's shared memory. The rest were measured on Hopper.
+FEW_ROWS = Tiling(16, 16, 1024, 2, 4, False, 16), Tiling(16, 64, 512, 4, 4, False, 8)
+MIDDLING = (
+    Tiling(64, 32, 256, 4, 5, False, 16),
+    Tiling(64, 64, 256, 4, 6, True),
+    Tiling(64, 128, 256, 4, 4, True),
+    Tiling(128, 128, 128, 8, 5, True),
+)
+LARGE = Tiling(128, 256, 128, 8, 3, True, 0, 1)
 
 _compiled: set[Any] = set()
 
@@ -58,21 +67,22 @@ class _DeviceProduct:
 
 
 def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> Tiling | None:
-    """None for cuBLAS."""
-    weight = matrix.weight
-    if not (
-        is_hopper(weight.device)
-        and weight.element_size() <= 2
-        and weight.shape[0] % 16 == 0
-        and weight.shape[1] % 16 == 0
-    ):
-        return Tiling(64, 64, 128, 4, 3) if is_fixed or matrix.scales is not None else None
-    if most_rows > 512 and matrix.activation:
-        return Tiling(128, 256, 128, 8, 4 if matrix.activation == "swiglu" else 3, True, 0, 1)
-    if not is_fixed and matrix.scales is None:
+    """None for cuBLAS, which is as fast unless an activation follows, but sums in an order that the rows decide."""
+    weight, is_fp8 = matrix.weight, matrix.scales is not None
+    (num_columns, depth), is_large = weight.shape, most_rows > 512
+    if not is_hopper(weight.device) or weight.element_size() > 2 or num_columns % 16 or depth % 16:
+        return ANYWHERE if is_fixed or is_fp8 else None
+    if not (is_fixed or is_fp8 or (is_large and matrix.activation == SWIGLU)):
         return None
-    if most_rows > 512:
-        return Tiling(128, 256, 128, 8, 3, True, 0, 1)
-    if most_rows == 16 and matrix.scales is None:
-        return Tiling(16, 32, 512, 4, 4, False, 16)
-    return Tiling(64, 64, 256, 4, 4, True)
+    if is_large:
+        return LARGE
+    if most_rows <= 16 and not (is_fixed and is_fp8):  # these use other instructions, which round FP8 sums otherwise
+        return FEW_ROWS[num_columns > 4096]
+
+    def count_waves(tiling: Tiling) -> int:
+        num_tiles = cdiv(most_rows, tiling.rows) * cdiv(num_columns, tiling.columns)
+        return cdiv(num_tiles, num_multiprocessors(weight.device))
+
+    # The smallest tiles that all run at once or, failing that, the largest that the rows fill.
+    fitting = [tiling for tiling in MIDDLING if tiling.rows <= max(most_rows, 64)]
+    return next((tiling for tiling in fitting if count_waves(tiling) == 1), fitting[-1])

@@ -12,7 +12,7 @@ from inlaid.kernels.paging import Group, PagedPlan, Tiles
 from inlaid.kernels.tiles import QUERY_TILE, base2_scale, keys_per_block, load_channels, softmax_step
 
 MAX_SPLITS = 32
-PREFILL, DECODE, FILL = {"num_stages": 2}, {"num_stages": 3}, 4
+PREFILL, DECODE, FILL = {"num_stages": 3}, {"num_stages": 3}, 2
 
 
 def paged_attention(queries: Tensor, cache: Rows, plan: PagedPlan) -> Tensor:
@@ -82,7 +82,8 @@ def _launch(queries: Tensor, cache: Rows, out: Tensor, plan: Tiles) -> None:
 @jit()
 def part_start(part: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tensor:
     """Of the fixed parts, whose lengths grow so that neither they nor their count is large. The last has no end."""
-    return tl.where(part < 32, part * (part + 3) // 2 * BLOCK_KEYS, 2**30)
+    later = tl.maximum(part - 16, 0)
+    return tl.where(part < 32, 2 * (part + later * later) * BLOCK_KEYS, 2**30)
 
 
 @jit()
@@ -141,14 +142,18 @@ def paged_attention_kernel(
     all_peak = tl.full((LANES,), -1e30, tl.float32)
     all_total = tl.zeros((LANES,), tl.float32)
     all_weighted = tl.zeros((LANES, BLOCK_SIZE), tl.float32)
-    for part in range(
-        split if FIXED else 0, count_parts(num_keys, BLOCK_KEYS) if FIXED else 1, num_splits if FIXED else 1
-    ):
-        if FIXED:
+    SHRINK: tl.constexpr = 1.0 if scales is None else 1 / 256  # or a small scale would underflow float16
+    BY_PARTS: tl.constexpr = FIXED and partials is not None
+    first_part, num_parts, part_step = 0, 1, 1
+    if BY_PARTS:
+        first_part, num_parts, part_step = split, count_parts(num_keys, BLOCK_KEYS), num_splits
+    for part in range(first_part, num_parts, part_step):
+        if BY_PARTS:
             start, end = part_start(part, BLOCK_KEYS), part_start(part + 1, BLOCK_KEYS)
         else:
             length = tl.cdiv(num_keys, num_splits * BLOCK_KEYS) * BLOCK_KEYS
             start, end = split * length, (split + 1) * length
+        num_merged = 0
         peak = tl.full((LANES,), -1e30, tl.float32)  # finite, since a block may have no key that is seen
         total = tl.zeros((LANES,), tl.float32)
         weighted = tl.zeros((LANES, BLOCK_SIZE), tl.float32)
@@ -174,26 +179,32 @@ def paged_attention_kernel(
                 scores *= tl.load(units)[None, :]
             weights, decay, peak, total = softmax_step(tl.where(seen, scores, float("-inf")), scale, peak, total)
             if scales is not None:
-                weights *= 256 * tl.load(units + KV_HEADS)[None, :]  # or a small scale would underflow float16
+                weights *= tl.load(units + KV_HEADS)[None, :] * (1 / SHRINK)
             weighted = tl.dot(weights.to(v.dtype), v, weighted * decay, input_precision="ieee")
-        if scales is not None:
-            weighted *= 1 / 256
+            if FIXED and partials is None:  # noqa: SIM102
+                if first_key + BLOCK_KEYS >= tl.minimum(part_start(num_merged + 1, BLOCK_KEYS), num_keys):
+                    all_peak, old, new = merge_factors(all_peak, peak)
+                    all_weighted = all_weighted * old[:, None] + weighted * new[:, None]
+                    all_total, num_merged = all_total * old + total * new, num_merged + 1
+                    peak, total, weighted = (
+                        tl.full((LANES,), -1e30, tl.float32),
+                        tl.zeros_like(total),
+                        tl.zeros_like(weighted),
+                    )
 
         if partials is not None:
             place = (tile * Q_HEADS + heads) * 32 + part if FIXED else (tile * Q_HEADS + heads) * num_splits + split
             partial = partials + place * (BLOCK_SIZE + 4)
-            tl.store(partial[:, None] + channels, weighted, live)
+            tl.store(partial[:, None] + channels, weighted * SHRINK, live)
             tl.store(partial + BLOCK_SIZE, peak, queries < num_queries)
             tl.store(partial + BLOCK_SIZE + 1, total, queries < num_queries)
-        elif FIXED:
-            all_peak, old, new = merge_factors(all_peak, peak)
-            all_weighted = all_weighted * old[:, None] + weighted * new[:, None]
-            all_total = all_total * old + total * new
-        else:
+        elif not FIXED:
             all_weighted, all_total = weighted, total
 
     if partials is None:
-        attended = all_weighted * (1 / tl.maximum(all_total, 1e-9))[:, None]  # the total is 0 if nothing was seen
+        attended = (
+            all_weighted * SHRINK * (1 / tl.maximum(all_total, 1e-9))[:, None]
+        )  # the total is 0 if nothing was seen
         tl.store(out + (rows * Q_HEADS + heads)[:, None] * HEAD_SIZE + channels, attended, live)
 
 
@@ -226,7 +237,7 @@ def merge_splits_kernel(
             for part in tl.static_range(8):  # so that the loads are in flight together
                 own, used = partials + (first + part) * (BLOCK_SIZE + 4), first + part < num_used
                 peak, old, new = merge_factors(peak, tl.load(own + BLOCK_SIZE, used, -1e30))
-                weighted = weighted * old + tl.load(own + channels, used & (channels < HEAD_SIZE), 0.0) * new
+                weighted = weighted * old + tl.load(own + channels, channels < tl.where(used, HEAD_SIZE, 0), 0.0) * new
                 total = total * old + tl.load(own + BLOCK_SIZE + 1, used, 0.0) * new
     else:
         parts = tl.arange(0, BLOCK_PARTS)

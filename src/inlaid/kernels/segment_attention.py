@@ -2,28 +2,61 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, tl, to_device, uses_triton
+from inlaid.kernels.backend import (
+    await_inputs,
+    bulk_blocks,
+    is_hopper,
+    jit,
+    next_power_of_2,
+    tl,
+    to_device,
+    uses_triton,
+)
 from inlaid.kernels.tiles import QUERY_TILE, base2_scale, cut_into_tiles, keys_per_block, load_channels, softmax_step
 
-# For Triton, [tiles, 4] of (first query, the queries' end, first key, the keys' end).
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    num_warps: int
+    num_stages: int
+    is_bulk: bool  # whether keys move by Hopper's copy engine
+
+
+SHORT, LONG = Tiling(QUERY_TILE, 64, 4, 3, False), Tiling(64, 64, 4, 3, True)
+
+
+class SegmentTiles(NamedTuple):
+    tiles: Tensor  # [tiles, 4] of (first query, the queries' end, first key, the keys' end)
+    tiling: Tiling
+
+
 # For PyTorch, the rows of the queries and of the keys, [segments, length], for the segments of each shape.
-OPTIONS = {"num_stages": 3}
-SegmentPlan = Tensor | list[tuple[Tensor, Tensor]]
+SegmentPlan = SegmentTiles | list[tuple[Tensor, Tensor]]
 
 
-def plan_segments(lengths: np.ndarray, device: torch.device, keys: np.ndarray | None = None) -> SegmentPlan:
-    """Plan, once for all layers, for segments that lie end to end. Each sees itself, or its (start, end) in `keys`."""
+def plan_segments(
+    lengths: np.ndarray, device: torch.device, keys: np.ndarray | None = None, *, is_long: bool = True
+) -> SegmentPlan:
+    """Plan, once for all layers, for segments that lie end to end. Each sees itself, or its (start, end) in `keys`.
+
+    `is_long` is a layer's own, and not judged from the lengths, so that no request meets a kernel that isn't compiled.
+    """
     ends = np.cumsum(lengths)
     starts = ends - lengths
     seen = np.stack((starts, ends), 1) if keys is None else keys
     if uses_triton(device):
-        owner, offset = cut_into_tiles(lengths)
-        return to_device(np.column_stack((starts[owner] + offset, ends[owner], seen[owner])).astype(np.int32), device)
+        tiling = LONG if is_long and is_hopper(device) else SHORT
+        owner, offset = cut_into_tiles(lengths, tiling.queries)
+        tiles = np.column_stack((starts[owner] + offset, ends[owner], seen[owner])).astype(np.int32)
+        return SegmentTiles(to_device(tiles, device), tiling)
     shapes, plan = np.column_stack((lengths, np.diff(seen))), []
     for shape in np.unique(shapes[lengths > 0], axis=0):
         members = (shapes == shape).all(1)
@@ -45,9 +78,14 @@ def segment_attention(qkv: Tensor, plan: SegmentPlan) -> Tensor:
     # A head of 80 channels runs as 64 + 16, not padded to 128.
     main = max(16, 1 << (head_size.bit_length() - 1))
     tail = max(16, next_power_of_2(head_size - main)) if head_size > main else 0
-    segment_attention_kernel[(plan.shape[0], num_heads)](
-        qkv, out, plan, base2_scale(head_size), num_heads, head_size, main, tail, QUERY_TILE, keys_per_block(qkv),
-        **OPTIONS, launch_pdl=is_hopper(qkv.device),
+    tiling, blocks = plan.tiling, [None, None]
+    if qkv.element_size() > 2 or head_size > 80 or head_size % 8:  # those would need other tiles, and are rare
+        tiling = tiling._replace(keys=keys_per_block(qkv), is_bulk=False)
+    if tiling.is_bulk:
+        blocks = [bulk_blocks(qkv.view(num_rows, -1), tiling.keys, width) if width else None for width in (main, tail)]
+    segment_attention_kernel[(plan.tiles.shape[0], num_heads)](
+        qkv, *blocks, out, plan.tiles, base2_scale(head_size), num_heads, head_size, main, tail, *tiling[:2],
+        num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=is_hopper(qkv.device),
     )  # fmt: skip
     return out
 
@@ -59,8 +97,56 @@ def _attend(queries: Tensor, keys_and_values: Tensor) -> Tensor:
 
 
 @jit()
+def load_block(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    heads = qkv + keys.to(tl.int64)[:, None] * (3 * WIDTH) + WIDTH
+    k, v = load_channels(heads, 0, MAIN, HEAD_SIZE), load_channels(heads + WIDTH, 0, MAIN, HEAD_SIZE)
+    k_tail, v_tail = k, v
+    if TAIL > 0:
+        k_tail = load_channels(heads, MAIN, TAIL, HEAD_SIZE)
+        v_tail = load_channels(heads + WIDTH, MAIN, TAIL, HEAD_SIZE)
+    return k, k_tail, v, v_tail
+
+
+@jit()
+def fold_block(
+    q: tl.tensor,
+    q_tail: tl.tensor,
+    k: tl.tensor,
+    k_tail: tl.tensor,
+    v: tl.tensor,
+    v_tail: tl.tensor,
+    seen: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    weighted_tail: tl.tensor,
+    scale: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if TAIL > 0:
+        scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+    if seen is not None:
+        scores = tl.where(seen, scores, float("-inf"))
+    weights, decay, peak, total = softmax_step(scores, scale, peak, total)
+    weighted = tl.dot(weights.to(v.dtype), v, weighted * decay, input_precision="ieee")
+    if TAIL > 0:
+        weighted_tail = tl.dot(weights.to(v.dtype), v_tail, weighted_tail * decay, input_precision="ieee")
+    return peak, total, weighted, weighted_tail
+
+
+@jit()
 def segment_attention_kernel(
     qkv: tl.tensor,
+    main_blocks: tl.tensor,  # for bulk copies from `qkv`, or None
+    tail_blocks: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
     scale: tl.constexpr,
@@ -83,6 +169,7 @@ def segment_attention_kernel(
     main = tl.arange(0, MAIN)[None, :]
     q = tl.load(qkv + rows * 3 * WIDTH + main, live & (main < HEAD_SIZE), 0.0)
     weighted = tl.zeros((BLOCK_QUERIES, MAIN), tl.float32)
+    q_tail, weighted_tail = q, weighted  # unused, if it has no tail
     if TAIL > 0:
         tail = MAIN + tl.arange(0, TAIL)[None, :]
         q_tail = tl.load(qkv + rows * 3 * WIDTH + tail, live & (tail < HEAD_SIZE), 0.0)
@@ -90,29 +177,25 @@ def segment_attention_kernel(
     peak = tl.full((BLOCK_QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
 
-    whole_end = end - (end - start) % BLOCK_KEYS
-    for is_last in tl.static_range(2):  # whole blocks need no mask
-        for first_key in tl.range(
-            whole_end if is_last else start,
-            end if is_last else whole_end,
-            BLOCK_KEYS,
-            num_stages=1 if is_last else None,
-        ):
-            keys = first_key + tl.arange(0, BLOCK_KEYS)
-            cells = qkv + (tl.minimum(keys, end - 1) if is_last else keys).to(tl.int64)[:, None] * 3 * WIDTH + WIDTH
-            scores = tl.dot(q, tl.trans(load_channels(cells, 0, MAIN, HEAD_SIZE)), input_precision="ieee")
+    # The last block goes first, since only it needs a mask. (As a second loop, ptxas 12.8 miscompiles it.)
+    last_start = end - 1 - (end - 1 - start) % BLOCK_KEYS
+    keys = last_start + tl.arange(0, BLOCK_KEYS)
+    k, k_tail, v, v_tail = load_block(qkv, tl.minimum(keys, end - 1), WIDTH, HEAD_SIZE, MAIN, TAIL)
+    peak, total, weighted, weighted_tail = fold_block(
+        q, q_tail, k, k_tail, v, v_tail, keys[None, :] < end, peak, total, weighted, weighted_tail, scale, TAIL
+    )
+    for first_key in range(start, last_start, BLOCK_KEYS):
+        if main_blocks is None:
+            k, k_tail, v, v_tail = load_block(qkv, first_key + tl.arange(0, BLOCK_KEYS), WIDTH, HEAD_SIZE, MAIN, TAIL)
+        else:  # channels past the head's end are the same row's, and meet zeros or aren't stored
+            column = WIDTH + head * HEAD_SIZE
+            k, v = main_blocks.load([first_key, column]), main_blocks.load([first_key, column + WIDTH])
             if TAIL > 0:
-                k_tail = load_channels(cells, MAIN, TAIL, HEAD_SIZE)
-                scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
-            v = load_channels(cells + WIDTH, 0, MAIN, HEAD_SIZE)
-            if is_last:
-                scores = tl.where(keys[None, :] < end, scores, float("-inf"))
-            weights, decay, peak, total = softmax_step(scores, scale, peak, total)
-            weights = weights.to(v.dtype)
-            weighted = tl.dot(weights, v, weighted * decay, input_precision="ieee")
-            if TAIL > 0:
-                v_tail = load_channels(cells + WIDTH, MAIN, TAIL, HEAD_SIZE)
-                weighted_tail = tl.dot(weights, v_tail, weighted_tail * decay, input_precision="ieee")
+                k_tail = tail_blocks.load([first_key, column + MAIN])
+                v_tail = tail_blocks.load([first_key, column + MAIN + WIDTH])
+        peak, total, weighted, weighted_tail = fold_block(
+            q, q_tail, k, k_tail, v, v_tail, None, peak, total, weighted, weighted_tail, scale, TAIL
+        )
 
     tl.store(out + rows * WIDTH + main, weighted / total[:, None], live & (main < HEAD_SIZE))
     if TAIL > 0:

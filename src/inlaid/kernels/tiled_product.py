@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.activation import width_after
-from inlaid.kernels.backend import await_inputs, cdiv, is_hopper, jit, num_multiprocessors, tl
+from inlaid.kernels.backend import await_inputs, bulk_blocks, cdiv, is_hopper, jit, num_multiprocessors, tl
 from inlaid.kernels.fp8 import Rows, parts_of
 from inlaid.kernels.matrix import Matrix, finished
 
@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
     is_bulk: bool = False  # whether tiles move by Hopper's copy engine
     early_lines: int = 0
     resident: int = 0
-    bulk_out: bool = True
+    swap: bool = False
 
 
 def tiled_product(x: Rows, matrix: Matrix, dtype: torch.dtype, tiling: Tiling) -> Tensor:
@@ -35,18 +35,14 @@ def tiled_product(x: Rows, matrix: Matrix, dtype: torch.dtype, tiling: Tiling) -
     operands: list[Any] = [values, matrix.weight, out]
     num_programs = cdiv(num_rows, tiling.rows) * cdiv(num_columns, tiling.columns)
     if tiling.is_bulk:
-        from triton.tools.tensor_descriptor import TensorDescriptor
-
         kept = width_after(matrix.activation, tiling.columns)
-        blocks = [tiling.rows, block_depth], [tiling.columns, block_depth], [tiling.rows, kept]
-        operands = [TensorDescriptor.from_tensor(*each) for each in zip(operands, blocks, strict=True)]
-        if not tiling.bulk_out:
-            operands[2] = out
+        blocks = (tiling.rows, block_depth), (tiling.columns, block_depth), (tiling.rows, kept)
+        operands = [bulk_blocks(each, *block) for each, block in zip(operands, blocks, strict=True)]
     if tiling.resident:
         num_programs = min(num_programs, tiling.resident * num_multiprocessors(device))
     tiled_product_kernel[(num_programs,)](
         *operands, row_scales, *matrix[1:], num_rows, num_columns, depth, depth % block_depth == 0,
-        tiling.rows, tiling.columns, block_depth, tiling.is_bulk, tiling.early_lines, tiling.resident > 0, tiling.is_bulk and tiling.bulk_out,
+        tiling.rows, tiling.columns, block_depth, tiling.is_bulk, tiling.early_lines, tiling.resident > 0, tiling.swap,
         num_warps=tiling.num_warps, num_stages=tiling.num_stages, enable_fp_fusion=False, launch_pdl=is_hopper(device),
     )  # fmt: skip
     return out
@@ -71,7 +67,7 @@ def tiled_product_kernel(
     BULK: tl.constexpr,
     EARLY_LINES: tl.constexpr,
     RESIDENT: tl.constexpr,
-    BULK_OUT: tl.constexpr,
+    SWAP: tl.constexpr,
 ) -> None:
     row_tiles, column_tiles = tl.cdiv(num_rows, BLOCK_ROWS), tl.cdiv(num_columns, BLOCK_COLUMNS)
     if EARLY_LINES > 0:  # the first weights travel to the L2 cache while the kernels before this one end
@@ -86,7 +82,7 @@ def tiled_product_kernel(
         height = tl.minimum(row_tiles - band, 16)
         first_row, first_column = (band + place % height) * BLOCK_ROWS, place // height * BLOCK_COLUMNS
         rows, columns = first_row + tl.arange(0, BLOCK_ROWS), first_column + tl.arange(0, BLOCK_COLUMNS)
-        total = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+        total = tl.zeros((BLOCK_COLUMNS, BLOCK_ROWS) if SWAP else (BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for done in range(0, depth, BLOCK_DEPTH):
             if BULK:
                 left, right = x.load([first_row, done]), weight.load([first_column, done])
@@ -97,12 +93,16 @@ def tiled_product_kernel(
                     live, wanted = live & (depths < depth), wanted & (depths < depth)
                 left = tl.load(x + rows.to(tl.int64)[:, None] * depth + depths, live, 0.0)
                 right = tl.load(weight + columns.to(tl.int64)[:, None] * depth + depths, wanted, 0.0)
+            if SWAP:
+                left, right = right, left
             total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
+        if SWAP:
+            total = tl.trans(total)
 
         real_rows, real_columns = tl.minimum(rows, num_rows - 1), tl.minimum(columns, num_columns - 1)
         y = finished(total, real_rows, real_columns, row_scales, column_scales, bias, ACTIVATION)
         first_kept = place // height * y.shape[1]
-        if BULK_OUT:
+        if BULK:
             out.store([first_row, first_kept], y.to(out.dtype))
         else:
             width = num_columns // (BLOCK_COLUMNS // y.shape[1])

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from transformers import CONFIG_MAPPING
@@ -16,10 +17,17 @@ from inlaid.verify.cases import Case, make_cases
 from inlaid.verify.reference import load_reference, trace_reference
 from inlaid.verify.runs import NUM_OUTPUT_TOKENS, Evidence, Runs
 from inlaid.verify.stepper import Stepper
-from inlaid.verify.trace import FLOAT32_TOLERANCES, Check, Trace, distance, first_mismatch
+from inlaid.verify.trace import FLOAT32_TOLERANCES, FP8_TOLERANCES, Check, Trace, distance, first_mismatch
 
 SAME_IN_FLOAT32 = 1e-4
 SAME_IN_16_BITS = 0.05  # where there is no reference whose own error could be the measure
+SAME_IN_FP8 = 0.3
+
+
+class _Arithmetic(NamedTuple):
+    dtype: torch.dtype
+    is_fp8: bool
+    is_deterministic: bool
 
 
 def verify(model: str, config: EngineConfig, *, with_reference: bool, announce: Callable[[str], None]) -> list[Check]:
@@ -33,6 +41,10 @@ def verify(model: str, config: EngineConfig, *, with_reference: bool, announce: 
     is_known = any(name in FAMILIES for name in checkpoint.raw_config.get("architectures") or ())
     is_known &= checkpoint.raw_config.get("model_type") in CONFIG_MAPPING
     with_reference &= is_known and not stepper.model.reads_spans and config.load_format != "dummy"
+    is_stored_in_fp8 = bool(checkpoint.raw_config.get("quantization_config"))
+    with_reference &= not is_stored_in_fp8
+    is_fp8 = is_stored_in_fp8 or bool(config.quantization) or config.kv_cache_dtype == "fp8"
+    arithmetic = _Arithmetic(dtype, is_fp8, config.deterministic)
     del stepper  # the reference needs its memory
 
     references: list[dict[str, Trace]] = []
@@ -42,7 +54,7 @@ def verify(model: str, config: EngineConfig, *, with_reference: bool, announce: 
     return [
         check
         for case, own in zip(cases, evidence, strict=True)
-        for check in _judge(case.name, own, [each[case.name] for each in references if case.name in each], dtype)
+        for check in _judge(case.name, own, [each[case.name] for each in references if case.name in each], arithmetic)
     ]
 
 
@@ -66,17 +78,21 @@ def _trace_all(
     return {case.name: trace_reference(model, make(), output_ids) for case in cases if (make := case.reference_inputs)}
 
 
-def _judge(modality: str, evidence: Evidence, references: Sequence[Trace], dtype: torch.dtype) -> Iterator[Check]:
-    """`references` are in float32 and then, if that isn't it, in `dtype`."""
-    same = SAME_IN_FLOAT32 if dtype == torch.float32 else SAME_IN_16_BITS
+def _judge(modality: str, evidence: Evidence, references: Sequence[Trace], arithmetic: _Arithmetic) -> Iterator[Check]:
+    """`references` are in float32 and then, if that isn't it, in the engine's dtype."""
+    same = (
+        SAME_IN_FP8 if arithmetic.is_fp8 else SAME_IN_FLOAT32 if arithmetic.dtype == torch.float32 else SAME_IN_16_BITS
+    )
     if references:
-        own_errors = references[-1].errors(references[0])
-        tolerances = {stage: max(least, 2 * own_errors[stage]) for stage, least in FLOAT32_TOLERANCES.items()}
-        same = max(SAME_IN_FLOAT32, 2 * own_errors["logits"])
-        yield _against_reference(modality, evidence.lone.errors(references[0]), tolerances)
+        own_errors, errors = references[-1].errors(references[0]), evidence.lone.errors(references[0])
+        floors = FP8_TOLERANCES if arithmetic.is_fp8 else FLOAT32_TOLERANCES
+        tolerances = {stage: max(least, 2 * own_errors[stage]) for stage, least in floors.items()}
+        # Two runs that round to FP8 independently differ by about 1.4 times the error of each.
+        same = max(SAME_IN_FLOAT32, 2 * own_errors["logits"], 1.5 * errors["logits"] * arithmetic.is_fp8)
+        yield _against_reference(modality, errors, tolerances)
     else:
         yield Check(modality, "matches transformers", None, "no reference")
-    moved = distance(evidence.lone.logprobs, evidence.other)
+    moved, same = distance(evidence.lone.logprobs, evidence.other), 0 if arithmetic.is_deterministic else same
     yield Check(
         modality, "depends on its input", same < moved < float("inf"), f"moves by {moved:.2g}, needs {same:.2g}"
     )

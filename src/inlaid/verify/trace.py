@@ -7,6 +7,7 @@ import numpy as np
 
 # The RMS error that float32 may have, by stage. That of rows is relative.
 FLOAT32_TOLERANCES = {"tokens": 0.0, "pixels": 1e-5, "encoder rows": 1e-3, "positions": 0.0, "logits": 1e-3}
+FP8_TOLERANCES = FLOAT32_TOLERANCES | {"encoder rows": 0.3, "logits": 0.6}
 
 
 class Check(NamedTuple):

@@ -103,7 +103,9 @@ class QwenTower:
         cells = [layout.cells + first for layout, first in zip(layouts, np.cumsum(counts) - counts, strict=True)]
         order = to_device(np.concatenate(cells), self.device)
         rotation = self.rotary(to_device(np.concatenate([layout.positions for layout in layouts]), self.device))
-        by_window = plan_segments(np.concatenate([layout.lengths for layout in layouts]), self.device)
+        by_window = plan_segments(
+            np.concatenate([layout.lengths for layout in layouts]), self.device, is_long=not self.full_blocks
+        )
         by_item = plan_segments(counts * self.merge**2, self.device)
 
         stream = self._place(self.embed(patches), grids).view(len(order), -1)[order].view(-1, self.width)
