@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from inlaid.kernels import backend, paging
 from inlaid.kernels.activation import activate
 from inlaid.kernels.bicubic import resize_bicubic
+from inlaid.kernels.cutoffs import set_least_scores
 from inlaid.kernels.draw import draw
 from inlaid.kernels.experts import run_experts
 from inlaid.kernels.fp8 import as_slots, count_slot_bytes, parts_of, quantise
@@ -47,7 +48,7 @@ def launch_everything(dtype, in_fp8):
     for runs in (sequences, paging.CrossRuns(*sequences[:4], paging.Folding(16, 4, 8))):
         tiles = {name: torch.tensor(each).int() for name, each in paging.tile_arrays(runs).items()}
         for is_deterministic in (False, True):
-            paged_attention(qkv[:, :28], cache, paging.plan(runs, tiles, slots, dtype, is_deterministic))
+            paged_attention(qkv[:, :28], cache, paging.plan(runs, tiles, slots, dtype, None, is_deterministic))
     for head_size in (64, 80):
         segment_attention(zeros(3, 48, head_size), plan_segments(np.array([3]), qkv.device))
     for num_rows in (1, 8, 50, 200, 500):
@@ -60,7 +61,8 @@ def launch_everything(dtype, in_fp8):
     scores, rows = torch.zeros(1, 152064), zeros(1, dtype=torch.int64)
     adjust_logits(scores.to(dtype), rows, torch.zeros(1, len(SETTINGS)), scores.int(), scores)
     draw(scores, rows)
-    draw(scores, None)
+    draw(scores, None, scores[:, 0])
+    set_least_scores(scores, rows, torch.zeros(1, 4))
     resize_bicubic(zeros(5, 5, 3, dtype=torch.uint8), 7, 7)
 
 

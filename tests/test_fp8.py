@@ -24,7 +24,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def rounded(x):
-    scales = x.abs().amax(-1, keepdim=True) / 448
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448
     return (x / scales).to(FP8).float() * scales
 
 
@@ -60,12 +60,15 @@ def test_every_layer_but_the_last_is_rounded(families, name):
 
 @pytest.mark.parametrize("options", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}], ids=str)
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_omni", "mllama"])
-def test_the_error_is_small_beside_another_images_effect(families, name, options):
+def test_the_error_is_within_twice_the_rounded_references(families, name, options):
     family, dtype = families(name), "bfloat16" if DEVICE == "cuda" else "float32"
     prompt, other = (family.prompt(picture(seed, 140, 84), clip(seed), Audio(melody(seed, 1)), "?") for seed in (0, 1))
     output = Rig(family, dtype=dtype, max_num_batched_tokens=20, **options).run(prompt, every_logprob())
+    inputs, token_ids = family.reference_inputs(prompt), output.outputs[0].token_ids
+    alike = with_roundings(family.model, lambda layer: layer != "lm_head")
+    own_error = distance(*(reference_logprobs(model, inputs, token_ids) for model in (alike, family.model)))
     [error], [moved] = errors(family, output, prompt, family.model), errors(family, output, other, family.model)
-    assert 1e-3 < error < moved / 2
+    assert 1e-3 < error < min(2 * own_error, moved)
 
 
 def test_fp8_pages_take_less_room(llama):

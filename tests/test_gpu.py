@@ -40,7 +40,7 @@ def test_graphs_with_padding_equal_lone_eager_runs_in_any_order(families, name, 
     family = families(name)
     rig, plain, replays = Rig(family, max_num_seqs=32, enable_prefix_caching=False), plain_rig(family), []
     replay = rig.engine.runner.graphs.run
-    rig.engine.runner.graphs.run = lambda chunks: replays.append(len(chunks)) or replay(chunks)
+    rig.engine.runner.graphs.run = lambda chunks, shape: replays.append(len(chunks)) or replay(chunks, shape)
     jobs = [(prompt, every_logprob(5 + index)) for index, prompt in enumerate(mixed_prompts(family, num_requests))]
     cases = [(job, plain.run(*job)) for job in jobs]
     for order in permutations(cases[:3]):

@@ -9,6 +9,8 @@ from harness import Rig, assert_same, count_encodings, every_logprob, plain_rig
 from tiny import clip, picture
 
 from inlaid import prompt as prompt_module
+from inlaid.kernels.backend import cdiv
+from inlaid.kernels.paging import FixedTiles
 from inlaid.prompt import Span
 from inlaid.scheduler import scheduler as scheduler_module
 
@@ -94,17 +96,22 @@ def test_text_image_and_video_requests_in_every_order(family):
             assert_same(rig.output(request), expected)
 
 
-@pytest.mark.parametrize("num_padding", [1, 3])
-def test_padding_rows_change_nothing(qwen_vl, num_padding, interpreted):
-    """Graphs pad a batch, and attend row by row. This does the same without a GPU."""
-    prompts = [qwen_vl.prompt("Just text."), two_image_prompt(qwen_vl)]
+@pytest.mark.parametrize(("num_padding", "tile_size"), [(1, 1), (3, 1), (11, 8)])
+def test_padding_rows_change_nothing(qwen_vl, num_padding, tile_size, interpreted):
+    """Graphs pad a batch, and attend in small tiles. This does the same without a GPU."""
+    prompts, params = [qwen_vl.prompt("Hi"), qwen_vl.prompt("See", picture(0, 56, 56), "now")], every_logprob(2)
     rig = Rig(qwen_vl, enforce_eager=True)
     build = rig.engine.runner.builder.build
-    rig.engine.runner.builder.build = lambda chunks: build(chunks, num_padding, row_by_row=True)
-    requests = [rig.add(prompt, every_logprob()) for prompt in prompts]
+
+    def padded(chunks):
+        count = sum(cdiv(length, tile_size) for length in (num_padding, *(each.end - each.start for each in chunks)))
+        return build(chunks, num_padding, FixedTiles(tile_size, count + (tile_size > 1)))
+
+    rig.engine.runner.builder.build = padded
+    requests = [rig.add(prompt, params) for prompt in prompts]
     rig.finish()
     for prompt, request in zip(prompts, requests, strict=True):
-        assert_same(rig.output(request), plain_rig(qwen_vl).run(prompt, every_logprob()))
+        assert_same(rig.output(request), plain_rig(qwen_vl).run(prompt, params))
 
 
 @pytest.mark.parametrize("seed", range(4))

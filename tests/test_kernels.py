@@ -13,10 +13,12 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICE
 from PIL import Image
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from inlaid.kernels import backend, paging
 from inlaid.kernels.activation import activate
 from inlaid.kernels.bicubic import resize_bicubic
+from inlaid.kernels.cutoffs import set_least_scores
 from inlaid.kernels.draw import draw
 from inlaid.kernels.experts import run_experts
 from inlaid.kernels.fp8 import Quantised, as_slots, count_slot_bytes, quantise, write_rows
@@ -134,10 +136,11 @@ def test_paged_attention(dtype, q_heads, kv_heads, head_size, page_size, chunks)
         assert_close(paged_attention(qkv[:, :q_heads], cache, plan), torch.cat(expected))
 
 
-def planned(runs, dtype, is_deterministic=False, tile_size=64):
-    arrays = paging.tile_arrays(runs, tile_size) | {"pages": runs.pages}
+def planned(runs, dtype, is_deterministic=False, tile_size=None):
+    fixed = tile_size and paging.FixedTiles(tile_size, int((-(-runs.lengths // tile_size)).sum()) + (tile_size > 1))
+    arrays = paging.tile_arrays(runs, fixed) | {"pages": runs.pages}
     uploaded = {name: torch.tensor(values, dtype=torch.int32, device=DEVICE) for name, values in arrays.items()}
-    return paging.plan(runs, uploaded, uploaded["pages"], dtype, is_deterministic)
+    return paging.plan(runs, uploaded, uploaded["pages"], dtype, fixed, is_deterministic)
 
 
 @pytest.mark.parametrize(("page_size", "fold"), [(16, 4), (3, 1), (64, 3)])
@@ -314,7 +317,9 @@ def test_a_product_by_bulk_copies(interpreted, activation):
     x, weight, bias = (random(*shape, dtype=torch.float16) for shape in ((300, 80), (176, 80), (176,)))
     if DEVICE == "cuda" and not backend.is_hopper(x.device):
         pytest.skip("needs Hopper")
-    actual = tiled_product(x, Matrix(weight, None, bias, activation), x.dtype, Tiling(64, 64, 64, 4, 2, True, 0, 1))
+    actual = tiled_product(
+        x, Matrix(weight, None, bias, activation), x.dtype, Tiling(64, 64, 64, 4, 2, True, is_resident=True)
+    )
     assert_close(actual, product_in_float64(x, weight, bias, activation))
 
 
@@ -338,7 +343,7 @@ def test_each_row_is_quantised_to_its_own_scale(form):
 @pytest.mark.parametrize("activation", ["", "swiglu"])
 @pytest.mark.parametrize("in_fp8", [False, True])
 def test_products_at_full_size_and_their_bits(in_fp8, activation):
-    dtype, counts = torch.bfloat16, (1, 2, 16, 17, 100, 200, 400, 513, 1500)
+    dtype, counts = torch.bfloat16, (1, 2, 8, 16, 17, 100, 200, 400, 513, 1500)
     for num_columns, depth in ((3584, 18944), (6848, 1280)):
         x, weight = random(1500, depth, dtype=dtype), random(num_columns, depth, dtype=dtype) / depth**0.5
         stored = quantise(weight) if in_fp8 else (weight, None)
@@ -363,8 +368,9 @@ def one_sequence(start, length):
     return paging.Sequences(np.array([start]), np.array([length]), np.array([0]), np.arange(400, dtype=np.int32), 16)
 
 
-@pytest.mark.parametrize("length", [1, 9])
-def test_attention_over_an_fp8_cache(dtype, length):
+@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize(("length", "tile_size"), [(1, None), (29, None), (29, 8)])
+def test_attention_over_an_fp8_cache(dtype, length, tile_size, is_deterministic):
     history, queries = (
         random(150, 4, 24) * torch.tensor([1, 3, 1e-2, 1e2], device=DEVICE)[:, None],
         random(length, 6, 24),
@@ -373,7 +379,10 @@ def test_attention_over_an_fp8_cache(dtype, length):
     cache.values[:150], cache.scales[:150] = stored
     expected = attend(queries.to(dtype), *stored.widened(torch.float64).chunk(2, 1), 150 - length)
     assert_close(
-        paged_attention(queries.to(dtype), cache, planned(one_sequence(150 - length, length), dtype)), expected
+        paged_attention(
+            queries.to(dtype), cache, planned(one_sequence(150 - length, length), dtype, is_deterministic, tile_size)
+        ),
+        expected,
     )
 
 
@@ -401,8 +410,17 @@ def test_deterministic_attention_gives_a_row_the_same_bits_in_any_launch(in_fp8)
             plan = planned(one_sequence(start, length), dtype, is_deterministic, tile_size)
             return paged_attention(queries[start : start + length], cache, plan)
 
-        whole = run(0, 5000, 64)
-        launches = [(0, 1, 1), (127, 2, 1), (1500, 1, 1), (4990, 9, 1), (2000, 300, 1), (37, 2100, 64)]
+        whole = run(0, 5000, None)
+        launches = [
+            (0, 1, 1),
+            (127, 2, 1),
+            (1500, 1, 1),
+            (4990, 9, 1),
+            (2000, 300, 1),
+            (37, 2100, None),
+            (250, 45, 8),
+            (4000, 250, 8),
+        ]
         return all(torch.equal(run(*each), whole[each[0] :][: each[1]]) for each in launches)
 
     assert are_alike(True) and not are_alike(False)
@@ -417,3 +435,17 @@ def test_fp8_experts_match_their_emulation(num_rows, monkeypatch):
     monkeypatch.setattr(backend, "TRITON_DEVICES", set())
     expected = run_experts(x, gate_up, down, routing)
     assert (actual - expected).norm() < 0.01 * expected.norm()  # a quarter of FP8's own error
+
+
+def test_cutoffs_keep_what_transformers_keeps(form):
+    settings = [(20, 0.8, 0), (2500, 0.97, 0), (2500, 1, 0.01), (1200, 1, 0), (7, 1e-6, 0), (40, 0.9, 0.3)]
+    scores, cutoffs = 2 * random(6, 2500), torch.tensor([(*each, 0) for each in settings], device=DEVICE)
+    samples = torch.arange(5, -1, -1, device=DEVICE)
+    set_least_scores(scores[samples].sort(descending=True).values, samples, cutoffs)
+    for own, least, (top_k, top_p, min_p) in zip(scores.split(1), cutoffs[:, 3], settings, strict=True):
+        expected = own
+        for warp in (TopKLogitsWarper(top_k), *[TopPLogitsWarper(top_p)] * (top_p < 1), MinPLogitsWarper(min_p)):
+            expected = warp(None, expected)
+        assert torch.equal(own >= least, expected.isfinite())
+    drawn = draw(scores, torch.arange(1, 7, device=DEVICE), cutoffs[:, 3])
+    assert (scores[range(6), drawn] >= cutoffs[:, 3]).all() and drawn[4] == scores[4].argmax()

@@ -136,6 +136,12 @@ class Frontend:
         self._dispatcher.submit(partial(self._workers.submit, task))
         return future
 
+    def _here(self, work: Callable[[], Result]) -> Future[Result]:
+        """For a caller that would only wait, since waking threads is a large part of a short request's time."""
+        future: Future[Result] = Future()
+        Context().run(_settle, future, work, self._host)
+        return future
+
     def _collector(self, requests: Sequence[Request]) -> Collector:
         split, is_encoder, outgoing = requests[0].prompt.split, self._role == "encoder", None
         if split and (split.hands_off or is_encoder):

@@ -32,6 +32,7 @@ Handoffs = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
 Outcomes = Generator[tuple[int, Any], None, None]  # each job's index, and its output or error
 
 NUM_RECORDINGS_AT_ONCE = 64
+STEPS_AHEAD, LEAST_JOBS_AHEAD = 4, 16  # a job's first token is heard two steps after its step was planned
 
 
 class LLM(Frontend):
@@ -137,31 +138,38 @@ class LLM(Frontend):
     def _outcomes(self, jobs: Sequence[Job]) -> Outcomes:
         """Yield each job's index and outcome as it ends. Closing this aborts the rest.
 
-        Jobs enter in order, and only a little ahead of the engine, so a long list doesn't hold all its pixels.
+        Jobs enter in order, and only a little ahead of the engine. A long list then doesn't hold all its pixels, and
+        preparing it doesn't keep the interpreter lock from the engine.
         """
         queued = deque(enumerate(jobs))
         preparing: deque[tuple[int, Future[list[Request]]]] = deque()
         running: dict[int, Collector] = {}
+        unheard: dict[int, int] = {}  # the prompt's length, for each job that has had no update
         num_ended: Counter[int] = Counter()
-        num_tokens, max_tokens = 0, 2 * self._capacity.num_pages * self._capacity.page_size
-        wakeups: SimpleQueue[int | None] = SimpleQueue()  # the index of a job, if one of its answers ended
+        most_unheard_tokens = STEPS_AHEAD * self._capacity.max_step_tokens
+        wakeups: SimpleQueue[tuple[int, bool] | None] = SimpleQueue()  # a job, and whether one of its answers ended
         try:
             while queued or preparing or running:
-                has_room = len(running) < 2 * self._capacity.max_num_seqs and num_tokens < max_tokens
+                has_room = len(unheard) < LEAST_JOBS_AHEAD or (
+                    len(unheard) < 2 * self._capacity.max_num_seqs and sum(unheard.values()) < most_unheard_tokens
+                )
                 index = None
                 try:
                     if queued and len(preparing) < 2 * NUM_DECODERS:
                         index, (build_prompt, params) = queued.popleft()
-                        preparing.append((index, self._prepare(build_prompt, checked_copy(params))))
+                        make = self._maker(build_prompt, checked_copy(params), None)
+                        preparing.append((index, (self._on_worker if len(jobs) > 1 else self._here)(make)))
                         preparing[-1][1].add_done_callback(lambda _: wakeups.put(None))
                     elif preparing and preparing[0][1].done() and has_room:
                         index = preparing[0][0]
-                        running[index] = self._start(preparing.popleft()[1].result(), partial(wakeups.put, index))
-                        num_tokens += len(running[index].prompt_token_ids)
-                    elif (index := wakeups.get()) is not None:
-                        num_ended[index] += 1
+                        running[index] = self._start(preparing.popleft()[1].result(), index, wakeups.put)
+                        unheard[index] = len(running[index].prompt_token_ids)
+                    elif news := wakeups.get():
+                        index, has_ended = news
+                        unheard.pop(index, None)
+                        num_ended[index] += has_ended
                         if num_ended[index] == len(running[index].request_ids):
-                            num_tokens -= len(running[index].prompt_token_ids)
+                            del num_ended[index]
                             yield index, running.pop(index).take()
                 except (InvalidRequest, EngineError) as error:
                     assert index is not None
@@ -171,13 +179,13 @@ class LLM(Frontend):
                 future.cancel()
             self._host.abort([each for collector in running.values() for each in collector.request_ids])
 
-    def _start(self, requests: Sequence[Request], on_end: Callable[[], None]) -> Collector:
+    def _start(self, requests: Sequence[Request], index: int, wake: Callable[[tuple[int, bool]], None]) -> Collector:
         collector = self._collector(requests)
 
         def listen(update: Update) -> None:
             collector.inbox.append(update)
-            if update.finish_reason:
-                on_end()
+            if update.finish_reason or len(collector.inbox) == 1:
+                wake((index, bool(update.finish_reason)))
 
         self._host.submit(requests, listen)
         return collector

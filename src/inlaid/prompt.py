@@ -209,8 +209,9 @@ def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int]
             rows["seen"][first - start : last - start] = np.void(digest(*(prompt.views[n].media.key for n in seen)))
     if prompt.positions is not None:
         rows["shift"] = prompt.positions_between(start, end) - np.arange(start, end)[:, None]
-    for first, page in zip(range(start, end, page_size), rows.reshape(-1, page_size), strict=True):
-        hasher = hashlib.sha256((keys[-1] if keys else prompt.root_key) + page.tobytes())
+    pages = rows.view(f"V{page_size * rows.itemsize}").tolist()
+    for first, page in zip(range(start, end, page_size), pages, strict=True):
+        hasher = hashlib.sha256((keys[-1] if keys else prompt.root_key) + page)
         for span in prompt.spans_between(first, first + page_size) if has_ready_rows else ():
             if span.media.is_ready:
                 hasher.update(span.media.data[span.rows].data)

@@ -42,13 +42,6 @@ def await_inputs() -> None:
         tl.extra.cuda.gdc_wait()
 
 
-def bulk_blocks(matrix: torch.Tensor, num_rows: int, num_columns: int) -> Any:
-    """Lets a kernel move blocks of that shape by Hopper's copy engine. Rows must be whole multiples of 16 bytes."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor(matrix, matrix.shape, matrix.stride(), [num_rows, num_columns])
-
-
 def cdiv(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inlaid.kernels.backend import cdiv, jit, tl, to_device, uses_triton
+from inlaid.kernels.backend import cdiv, jit, next_power_of_2, tl, to_device, uses_triton
 
 BLOCK = 2048
 INCREMENT, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -24,17 +24,26 @@ def splitmix64(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
     return state ^ (state >> np.uint64(31))
 
 
-def draw(scores: Tensor, keys: Tensor | None) -> Tensor:
-    """One token for each row of float32 `scores`, by their softmax; the best where a key is 0 or there are none."""
+def draw(scores: Tensor, keys: Tensor | None, least: Tensor | None = None) -> Tensor:
+    """One token for each row of float32 `scores`, by their softmax; the best where a key is 0 or there are none.
+
+    No score below its row's `least` is drawn.
+    """
     num_samples, vocab_size = scores.shape
     if uses_triton(scores.device):
         num_blocks = cdiv(vocab_size, BLOCK)
         peaks = scores.new_empty(num_samples, num_blocks)
         winners = torch.empty_like(peaks, dtype=torch.int32)
         draw_kernel[(num_samples, num_blocks)](
-            scores, keys, peaks, winners, vocab_size, INCREMENT, FIRST_MIX, SECOND_MIX, BLOCK
+            scores, keys, least, peaks, winners, 0 if least is None else least.stride(0), vocab_size,
+            INCREMENT, FIRST_MIX, SECOND_MIX, BLOCK,
+        )  # fmt: skip
+        pick_kernel[(num_samples,)](
+            peaks, winners, out := winners.new_empty(num_samples), num_blocks, next_power_of_2(num_blocks)
         )
-        return winners.gather(1, peaks.argmax(1, keepdim=True)).flatten()
+        return out
+    if least is not None and keys is not None:
+        scores = scores.masked_fill(scores < least[:, None], -torch.inf)
     if keys is not None:
         bits = splitmix64(keys.cpu().numpy()[:, None], np.arange(vocab_size)) >> np.uint64(41)
         uniform = (to_device(bits.astype(np.float32), scores.device) + 0.5) / 2**23
@@ -46,8 +55,10 @@ def draw(scores: Tensor, keys: Tensor | None) -> Tensor:
 def draw_kernel(
     scores: tl.tensor,
     keys: tl.tensor,
+    least: tl.tensor,
     peaks: tl.tensor,
     winners: tl.tensor,
+    LEAST_STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     INCREMENT: tl.constexpr,
     FIRST_MIX: tl.constexpr,
@@ -57,6 +68,8 @@ def draw_kernel(
     sample, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(scores + sample * VOCAB + tokens, tokens < VOCAB, float("-inf"))
+    if least is not None:
+        x = tl.where(x < tl.load(least + sample * LEAST_STRIDE), float("-inf"), x)
     if keys is not None:
         key = tl.load(keys + sample)
         state = key.to(tl.uint64, bitcast=True) + (tokens + 1).to(tl.uint64) * INCREMENT
@@ -69,3 +82,10 @@ def draw_kernel(
     tl.store(peaks + cell, peak)
     # Even a row of NaN must give an id that the next step can look up.
     tl.store(winners + cell, tl.minimum(block * BLOCK + winner, VOCAB - 1))
+
+
+@jit()
+def pick_kernel(peaks: tl.tensor, winners: tl.tensor, out: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    first, blocks = tl.program_id(0) * COUNT, tl.arange(0, BLOCK)
+    best = tl.argmax(tl.load(peaks + first + blocks, blocks < COUNT, float("-inf")), 0)
+    tl.store(out + tl.program_id(0), tl.load(winners + first + tl.minimum(best, COUNT - 1)))

@@ -15,16 +15,19 @@ from inlaid.kernels.lone_product import lone_product
 from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.tiled_product import Tiling, tiled_product
 
-MOST_ROWS = (16, 64, 128, 256, 512, 2**31)  # in each class, which has one tiling for a matrix
+MOST_ROWS = (8, 16, 64, 128, 256, 512, 2**31)  # in each class, which has one tiling for a matrix
 ANYWHERE = Tiling(64, 64, 128, 4, 3)  # within an sm_89 card's shared memory. The rest were measured on Hopper.
-FEW_ROWS = Tiling(16, 16, 1024, 2, 4, False, 16), Tiling(16, 64, 512, 4, 4, False, 8)
+FEW_ROWS = {  # for a narrow matrix, and for a wide one
+    8: (Tiling(8, 32, 1024, 2, 4, early_lines=16, is_swapped=True), Tiling(8, 64, 256, 4, 5, True, is_swapped=True)),
+    16: (Tiling(16, 16, 1024, 2, 4, early_lines=16), Tiling(16, 64, 512, 4, 4, early_lines=8)),
+}
 MIDDLING = (
-    Tiling(64, 32, 256, 4, 5, False, 16),
+    Tiling(64, 32, 256, 4, 5, early_lines=16),
     Tiling(64, 64, 256, 4, 6, True),
     Tiling(64, 128, 256, 4, 4, True),
     Tiling(128, 128, 128, 8, 5, True),
 )
-LARGE = Tiling(128, 256, 128, 8, 3, True, 0, 1)
+LARGE = Tiling(128, 256, 128, 8, 3, True, is_resident=True)
 
 _compiled: set[Any] = set()
 
@@ -48,7 +51,9 @@ class _DeviceProduct:
         self._matrix, self._out_dtype = matrix, out_dtype
         is_fixed = is_deterministic and few_rows  # a tower then runs one item at a time, which fixes its shapes
         self._has_lone = few_rows and not is_fixed
-        self._tilings = [choose_tiling(matrix, most, is_fixed or dtype != out_dtype) for most in MOST_ROWS]
+        self._tilings = [choose_tiling(matrix, most, is_fixed) for most in MOST_ROWS]
+        if dtype != out_dtype:  # the largest tiles have no room for such an output
+            self._tilings = [choose_tiling(matrix, min(most, 512), is_fixed=True) for most in MOST_ROWS]
         weight, _, bias, activation = matrix
         kind = weight.shape, weight.dtype, weight.device, dtype, out_dtype, bias is None, activation, few_rows, is_fixed
         if weight.is_cuda and kind not in _compiled:  # now, since a rehearsal meets only some classes
@@ -76,8 +81,10 @@ def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> Tiling | No
         return None
     if is_large:
         return LARGE
-    if most_rows <= 16 and not (is_fixed and is_fp8):  # these use other instructions, which round FP8 sums otherwise
-        return FEW_ROWS[num_columns > 4096]
+    if most_rows in FEW_ROWS and not (
+        is_fixed and is_fp8
+    ):  # these use other instructions, which round FP8 sums otherwise
+        return FEW_ROWS[most_rows][num_columns > 4096]
 
     def count_waves(tiling: Tiling) -> int:
         num_tiles = cdiv(most_rows, tiling.rows) * cdiv(num_columns, tiling.columns)

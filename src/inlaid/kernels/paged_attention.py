@@ -12,7 +12,7 @@ from inlaid.kernels.paging import Group, PagedPlan, Tiles
 from inlaid.kernels.tiles import QUERY_TILE, base2_scale, keys_per_block, load_channels, softmax_step
 
 MAX_SPLITS = 32
-PREFILL, DECODE, FILL = {"num_stages": 3}, {"num_stages": 3}, 2
+PROGRAMS_PER_MULTIPROCESSOR = 4  # that splitting the keys aims for
 
 
 def paged_attention(queries: Tensor, cache: Rows, plan: PagedPlan) -> Tensor:
@@ -57,26 +57,30 @@ def _launch(queries: Tensor, cache: Rows, out: Tensor, plan: Tiles) -> None:
     options = {"enable_fp_fusion": not is_fixed, "launch_pdl": is_hopper(device)}
     if num_tiles := plan.prefill.shape[0]:
         paged_attention_kernel[(num_tiles * num_q_heads,)](
-            queries, values, scales, out, None, plan.prefill, plan.pages, *shape, 1, QUERY_TILE,
-            **PREFILL, **options,
+            queries, values, scales, out, None, plan.prefill, plan.pages, *shape, 1, QUERY_TILE, QUERY_TILE,
+            num_stages=3 if queries.element_size() == 2 else 2, **options,
         )  # fmt: skip
-    if num_tiles := plan.decode.shape[0]:
-        # A lone query can't fill a tile, so its KV head's queries share one, and a small batch splits the keys.
-        num_splits = min(MAX_SPLITS, max(1, FILL * num_multiprocessors(device) // (num_tiles * num_kv_heads)))
-        num_parts = MAX_SPLITS if is_fixed else num_splits
-        partials = None
-        if num_splits > 1:
-            partials = queries.new_empty((num_tiles, num_q_heads, num_parts, block_size + 4), dtype=torch.float32)
-        lanes = max(QUERY_TILE if is_fixed else 16, next_power_of_2(group))  # another shape would sum in another order
-        paged_attention_kernel[(num_tiles * num_kv_heads, num_splits)](
-            queries, values, scales, out, partials, plan.decode, plan.pages, *shape, group, lanes,
-            **DECODE, **options,
+    if not (num_tiles := plan.decode.shape[0]):
+        return
+    # So few queries can't fill a tile, so a KV head's query heads share one, and a small batch splits the keys.
+    size = plan.decode_size
+    tile_heads = next(count for count in range(min(group, QUERY_TILE // size), 0, -1) if group % count == 0)
+    lanes = QUERY_TILE if is_fixed else max(16, next_power_of_2(size * tile_heads))  # the shape fixes a sum's order
+    num_programs = num_tiles * num_q_heads // tile_heads
+    num_splits = min(MAX_SPLITS, max(1, PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors(device) // num_programs))
+    num_parts, partials = MAX_SPLITS if is_fixed else num_splits, None
+    if num_splits > 1:
+        partials = queries.new_empty((num_tiles * size, num_q_heads, num_parts, block_size + 4), dtype=torch.float32)
+    paged_attention_kernel[(num_programs, num_splits)](
+        queries, values, scales, out, partials, plan.decode, plan.pages, *shape, tile_heads, size, lanes,
+        num_warps=2 if lanes == 16 and scales is not None else 4,
+        num_stages=5 if is_fixed and is_hopper(device) else 3 if queries.element_size() == 2 else 2, **options,
+    )  # fmt: skip
+    if partials is not None:
+        merge_splits_kernel[(num_tiles * size, num_q_heads)](
+            partials, out, plan.decode, num_parts, num_q_heads, head_size, block_size, MAX_SPLITS,
+            size, plan.fold, is_fixed, keys_per_block(queries), **options,
         )  # fmt: skip
-        if partials is not None:
-            merge_splits_kernel[(num_tiles, num_q_heads)](
-                partials, out, plan.decode, num_parts, num_q_heads, head_size, block_size, MAX_SPLITS,
-                plan.fold, is_fixed, keys_per_block(queries), **options,
-            )  # fmt: skip
 
 
 @jit()
@@ -104,7 +108,7 @@ def paged_attention_kernel(
     cache: tl.tensor,
     scales: tl.tensor,  # None unless the cache is FP8
     out: tl.tensor,
-    partials: tl.tensor,  # [tiles, query heads, parts, (weighted sum, peak, total, padding)], or None to write `out`
+    partials: tl.tensor,  # [queries, query heads, parts, (weighted sum, peak, total, padding)], or None to write `out`
     tiles: tl.tensor,
     pages: tl.tensor,
     num_slots: tl.tensor,
@@ -120,6 +124,7 @@ def paged_attention_kernel(
     FIXED: tl.constexpr,  # whether the keys are cut at the same places, and merged in the same order, in every launch
     BLOCK_KEYS: tl.constexpr,
     TILE_HEADS: tl.constexpr,  # query heads that share a program
+    TILE_QUERIES: tl.constexpr,
     LANES: tl.constexpr,  # a lane is one head of one query
 ) -> None:
     tile = tl.program_id(0) // (Q_HEADS // TILE_HEADS)
@@ -193,7 +198,8 @@ def paged_attention_kernel(
                     )
 
         if partials is not None:
-            place = (tile * Q_HEADS + heads) * 32 + part if FIXED else (tile * Q_HEADS + heads) * num_splits + split
+            place = (tile * TILE_QUERIES + queries) * Q_HEADS + heads
+            place = place * 32 + part if FIXED else place * num_splits + split
             partial = partials + place * (BLOCK_SIZE + 4)
             tl.store(partial[:, None] + channels, weighted * SHRINK, live)
             tl.store(partial + BLOCK_SIZE, peak, queries < num_queries)
@@ -218,21 +224,26 @@ def merge_splits_kernel(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
     FOLD: tl.constexpr,
     FIXED: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    tile, head, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_SIZE)
-    partials += (tile * Q_HEADS + head) * num_parts * (BLOCK_SIZE + 4)
+    tile, query, head = tl.program_id(0) // TILE_QUERIES, tl.program_id(0) % TILE_QUERIES, tl.program_id(1)
+    channels = tl.arange(0, BLOCK_SIZE)
+    partials += (tl.program_id(0) * Q_HEADS + head) * num_parts * (BLOCK_SIZE + 4)
     await_inputs()
-    row = tl.load(tiles + 4 * tile).to(tl.int64)
+    row = tl.load(tiles + 4 * tile).to(tl.int64) + query
+    if TILE_QUERIES > 1:  # noqa: SIM102
+        if query >= tl.load(tiles + 4 * tile + 1):
+            return
     if FIXED:  # one by one, as a launch with no splits does
         peak, total, weighted = (
             tl.full((), -1e30, tl.float32),
             tl.zeros((), tl.float32),
             tl.zeros((BLOCK_SIZE,), tl.float32),
         )
-        num_used = count_parts(tl.load(tiles + 4 * tile + 2) + (FOLD == 0), BLOCK_KEYS)
+        num_used = count_parts(tl.load(tiles + 4 * tile + 2) + (0 if FOLD else query + 1), BLOCK_KEYS)
         for first in range(0, num_used, 8):
             for part in tl.static_range(8):  # so that the loads are in flight together
                 own, used = partials + (first + part) * (BLOCK_SIZE + 4), first + part < num_used

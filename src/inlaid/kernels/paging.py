@@ -11,6 +11,15 @@ from torch import Tensor
 from inlaid.kernels.backend import to_device, uses_triton
 from inlaid.kernels.tiles import QUERY_TILE, cut_into_tiles
 
+FEW_QUERIES = 8
+
+
+class FixedTiles(NamedTuple):
+    """For a graph, whose launches can't vary: exactly so many tiles, each of at most so many queries."""
+
+    size: int  # 1 or `FEW_QUERIES`
+    num_tiles: int
+
 
 class Sequences(NamedTuple):
     """A batch's sequences, on the host, each attending causally to itself. Their query rows lie end to end."""
@@ -54,11 +63,12 @@ class CrossRuns(NamedTuple):
 class Tiles(NamedTuple):
     """The Triton form's plan. A tile is (first row, queries, first query's index or `num_places`, page offset)."""
 
-    decode: Tensor  # [tiles, 4], of one query each
+    decode: Tensor  # [tiles, 4], of at most `decode_size` queries each
     prefill: Tensor  # [tiles, 4]
     pages: Tensor
     page_size: int
     fold: int  # 0 for causal attention
+    decode_size: int
     is_deterministic: bool
 
 
@@ -73,15 +83,17 @@ class Group(NamedTuple):
 PagedPlan = Tiles | list[Group]
 
 
-def tile_arrays(runs: Sequences | CrossRuns, tile_size: int = QUERY_TILE) -> dict[str, np.ndarray]:
+def tile_arrays(runs: Sequences | CrossRuns, fixed: FixedTiles | None = None) -> dict[str, np.ndarray]:
     """The arrays that `plan` needs on the device, beside `pages`."""
-    starts, lengths, page_offsets = runs[:3]
+    (starts, lengths, page_offsets), tile_size = runs[:3], fixed.size if fixed else QUERY_TILE
     owner, offset = cut_into_tiles(lengths, tile_size)
     first_rows = np.cumsum(lengths) - lengths
     num_queries = np.minimum(lengths[owner] - offset, tile_size)
     reach = starts[owner] + offset * isinstance(runs, Sequences)
     tiles = np.stack((first_rows[owner] + offset, num_queries, reach, page_offsets[owner]), 1)
-    decodes = np.minimum(lengths[owner], tile_size) == 1
+    if fixed:
+        return {"decode": np.vstack((tiles, np.zeros((fixed.num_tiles - len(tiles), 4), int))), "prefill": tiles[:0]}
+    decodes = lengths[owner] == 1
     prefill = tiles[~decodes]
     return {"decode": tiles[decodes], "prefill": prefill[np.argsort(-prefill[:, 2], kind="stable")]}
 
@@ -91,12 +103,13 @@ def plan(
     tiles: Mapping[str, Tensor],
     pages: Tensor,
     dtype: torch.dtype,
+    fixed: FixedTiles | None = None,
     is_deterministic: bool = False,
 ) -> PagedPlan:
     device, lengths = pages.device, runs.lengths
     if uses_triton(device):
         geometry = (runs.page_size, 0) if isinstance(runs, Sequences) else runs.folding[:2]
-        return Tiles(tiles["decode"], tiles["prefill"], pages, *geometry, is_deterministic)
+        return Tiles(tiles["decode"], tiles["prefill"], pages, *geometry, fixed.size if fixed else 1, is_deterministic)
     first_rows = np.cumsum(lengths) - lengths
     reaches = runs.starts + lengths if isinstance(runs, Sequences) else runs.num_places
     by_size = defaultdict(list)

@@ -12,7 +12,7 @@ BLOCK = 2048
 # A request's history has one integer for each token of the vocabulary: two flags, and above them a count.
 ENDS_OUTPUT, IN_PROMPT, GENERATED_ONCE = 1, 2, 4
 
-# The columns of `settings`.
+# The first columns of `settings`.
 SETTINGS = ("temperature", "repetition", "presence", "frequency", "hold_end", "has_history", "has_bias")
 
 
@@ -26,10 +26,10 @@ def adjust_logits(logits: Tensor, rows: Tensor, settings: Tensor, history: Tenso
         scores = torch.empty_like(logits, dtype=torch.float32)
         adjust_logits_kernel[(num_samples, cdiv(vocab_size, BLOCK))](
             logits, scores, rows, settings, history, bias,
-            vocab_size, len(SETTINGS), ENDS_OUTPUT, IN_PROMPT, GENERATED_ONCE, BLOCK,
+            vocab_size, settings.shape[1], ENDS_OUTPUT, IN_PROMPT, GENERATED_ONCE, BLOCK,
         )  # fmt: skip
         return scores
-    temperature, repetition, presence, frequency, hold_end, has_history, has_bias = settings.T[:, :, None]
+    temperature, repetition, presence, frequency, hold_end, has_history, has_bias = settings.T[: len(SETTINGS), :, None]
     scores = logits.float()
     if has_bias.any():
         scores = scores + torch.where(has_bias > 0, bias[rows], 0.0)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from inlaid.kernels.backend import (
     await_inputs,
-    bulk_blocks,
     is_hopper,
     jit,
     next_power_of_2,
@@ -19,7 +18,7 @@ from inlaid.kernels.backend import (
     to_device,
     uses_triton,
 )
-from inlaid.kernels.tiles import QUERY_TILE, base2_scale, cut_into_tiles, keys_per_block, load_channels, softmax_step
+from inlaid.kernels.tiles import base2_scale, cut_into_tiles, keys_per_block, load_channels, softmax_step
 
 
 class Tiling(NamedTuple):
@@ -27,10 +26,9 @@ class Tiling(NamedTuple):
     keys: int
     num_warps: int
     num_stages: int
-    is_bulk: bool  # whether keys move by Hopper's copy engine
 
 
-SHORT, LONG = Tiling(QUERY_TILE, 64, 4, 3, False), Tiling(64, 64, 4, 3, True)
+SHORT, LONG = Tiling(64, 64, 4, 1), Tiling(128, 64, 8, 3)
 
 
 class SegmentTiles(NamedTuple):
@@ -53,7 +51,7 @@ def plan_segments(
     starts = ends - lengths
     seen = np.stack((starts, ends), 1) if keys is None else keys
     if uses_triton(device):
-        tiling = LONG if is_long and is_hopper(device) else SHORT
+        tiling = LONG if is_long else SHORT
         owner, offset = cut_into_tiles(lengths, tiling.queries)
         tiles = np.column_stack((starts[owner] + offset, ends[owner], seen[owner])).astype(np.int32)
         return SegmentTiles(to_device(tiles, device), tiling)
@@ -78,13 +76,11 @@ def segment_attention(qkv: Tensor, plan: SegmentPlan) -> Tensor:
     # A head of 80 channels runs as 64 + 16, not padded to 128.
     main = max(16, 1 << (head_size.bit_length() - 1))
     tail = max(16, next_power_of_2(head_size - main)) if head_size > main else 0
-    tiling, blocks = plan.tiling, [None, None]
-    if qkv.element_size() > 2 or head_size > 80 or head_size % 8:  # those would need other tiles, and are rare
-        tiling = tiling._replace(keys=keys_per_block(qkv), is_bulk=False)
-    if tiling.is_bulk:
-        blocks = [bulk_blocks(qkv.view(num_rows, -1), tiling.keys, width) if width else None for width in (main, tail)]
+    tiling = plan.tiling
+    if head_size * qkv.element_size() > 160:  # to stay within an sm_89 card's shared memory
+        tiling = tiling._replace(keys=keys_per_block(qkv), num_stages=1)
     segment_attention_kernel[(plan.tiles.shape[0], num_heads)](
-        qkv, *blocks, out, plan.tiles, base2_scale(head_size), num_heads, head_size, main, tail, *tiling[:2],
+        qkv, out, plan.tiles, base2_scale(head_size), num_heads, head_size, main, tail, *tiling[:2],
         num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=is_hopper(qkv.device),
     )  # fmt: skip
     return out
@@ -145,8 +141,6 @@ def fold_block(
 @jit()
 def segment_attention_kernel(
     qkv: tl.tensor,
-    main_blocks: tl.tensor,  # for bulk copies from `qkv`, or None
-    tail_blocks: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
     scale: tl.constexpr,
@@ -185,14 +179,7 @@ def segment_attention_kernel(
         q, q_tail, k, k_tail, v, v_tail, keys[None, :] < end, peak, total, weighted, weighted_tail, scale, TAIL
     )
     for first_key in range(start, last_start, BLOCK_KEYS):
-        if main_blocks is None:
-            k, k_tail, v, v_tail = load_block(qkv, first_key + tl.arange(0, BLOCK_KEYS), WIDTH, HEAD_SIZE, MAIN, TAIL)
-        else:  # channels past the head's end are the same row's, and meet zeros or aren't stored
-            column = WIDTH + head * HEAD_SIZE
-            k, v = main_blocks.load([first_key, column]), main_blocks.load([first_key, column + WIDTH])
-            if TAIL > 0:
-                k_tail = tail_blocks.load([first_key, column + MAIN])
-                v_tail = tail_blocks.load([first_key, column + MAIN + WIDTH])
+        k, k_tail, v, v_tail = load_block(qkv, first_key + tl.arange(0, BLOCK_KEYS), WIDTH, HEAD_SIZE, MAIN, TAIL)
         peak, total, weighted, weighted_tail = fold_block(
             q, q_tail, k, k_tail, v, v_tail, None, peak, total, weighted, weighted_tail, scale, TAIL
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.activation import width_after
-from inlaid.kernels.backend import await_inputs, bulk_blocks, cdiv, is_hopper, jit, num_multiprocessors, tl
+from inlaid.kernels.backend import await_inputs, cdiv, is_hopper, jit, num_multiprocessors, tl
 from inlaid.kernels.fp8 import Rows, parts_of
 from inlaid.kernels.matrix import Matrix, finished
 
@@ -23,9 +23,9 @@ class Tiling(NamedTuple):
     num_warps: int
     num_stages: int
     is_bulk: bool = False  # whether tiles move by Hopper's copy engine
-    early_lines: int = 0
-    resident: int = 0
-    swap: bool = False
+    early_lines: int = 0  # of 128 bytes, fetched from each column's weights before the kernel's inputs are ready
+    is_resident: bool = False  # whether each multiprocessor has one program, which works through the tiles
+    is_swapped: bool = False  # the tensor cores take at least 16 rows on the left, but 8 on the right
 
 
 def tiled_product(x: Rows, matrix: Matrix, dtype: torch.dtype, tiling: Tiling) -> Tensor:
@@ -35,14 +35,16 @@ def tiled_product(x: Rows, matrix: Matrix, dtype: torch.dtype, tiling: Tiling) -
     operands: list[Any] = [values, matrix.weight, out]
     num_programs = cdiv(num_rows, tiling.rows) * cdiv(num_columns, tiling.columns)
     if tiling.is_bulk:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
         kept = width_after(matrix.activation, tiling.columns)
-        blocks = (tiling.rows, block_depth), (tiling.columns, block_depth), (tiling.rows, kept)
-        operands = [bulk_blocks(each, *block) for each, block in zip(operands, blocks, strict=True)]
-    if tiling.resident:
-        num_programs = min(num_programs, tiling.resident * num_multiprocessors(device))
+        blocks = [tiling.rows, block_depth], [tiling.columns, block_depth], [tiling.rows, kept]
+        operands = [TensorDescriptor.from_tensor(*each) for each in zip(operands, blocks, strict=True)]
+    if tiling.is_resident:
+        num_programs = min(num_programs, num_multiprocessors(device))
     tiled_product_kernel[(num_programs,)](
         *operands, row_scales, *matrix[1:], num_rows, num_columns, depth, depth % block_depth == 0,
-        tiling.rows, tiling.columns, block_depth, tiling.is_bulk, tiling.early_lines, tiling.resident > 0, tiling.swap,
+        tiling.rows, tiling.columns, block_depth, *tiling[5:],
         num_warps=tiling.num_warps, num_stages=tiling.num_stages, enable_fp_fusion=False, launch_pdl=is_hopper(device),
     )  # fmt: skip
     return out

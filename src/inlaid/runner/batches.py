@@ -11,7 +11,7 @@ from torch import Tensor
 from inlaid.config import Capacity
 from inlaid.kernels import paging
 from inlaid.kernels.backend import cdiv, stage, to_device
-from inlaid.kernels.tiles import QUERY_TILE, ranks_within
+from inlaid.kernels.tiles import ranks_within
 from inlaid.layers.batch import Batch, BatchSpan, Cross
 from inlaid.models.base import Model
 from inlaid.runner.kv_cache import KVCache
@@ -23,7 +23,7 @@ WORDS_PER_ROW = 24  # more than a row needs, even one with tiles of its own
 
 
 class BatchBuilder:
-    """A padding row is a one-token sequence on a spare page, so kernels need no flag for it."""
+    """Padding rows are short sequences on a spare page, so kernels need no flag for them."""
 
     def __init__(
         self, model: Model, capacity: Capacity, cache: KVCache, store: MediaStore, last_tokens: Tensor
@@ -36,12 +36,14 @@ class BatchBuilder:
         max_pages += capacity.max_num_seqs * capacity.num_pages * 2 * bool(cache.cross)
         self._words = last_tokens.new_empty(WORDS_PER_ROW * (capacity.max_step_tokens + ALIGNMENT) + max_pages)
 
-    def build(self, chunks: Sequence[Chunk], num_padding: int = 0, *, row_by_row: bool = False) -> Batch:
-        """With `row_by_row`, every row attends as a decoding one does, so the batch has the shape of a graph's."""
-        sequences = self._sequences(chunks, num_padding)
+    def build(self, chunks: Sequence[Chunk], num_padding: int = 0, fixed: paging.FixedTiles | None = None) -> Batch:
+        """With `fixed`, the batch has the shape of a graph's."""
+        size = fixed.size if fixed else 1
+        padding = [min(size, num_padding - first) for first in range(0, num_padding, size)]
+        sequences = self._sequences(chunks, padding)
         lengths = sequences.lengths
         indices = np.repeat(sequences.starts, lengths) + ranks_within(lengths)
-        deltas = np.array([chunk.prompt.position_delta for chunk in chunks] + [0] * num_padding)
+        deltas = np.array([chunk.prompt.position_delta for chunk in chunks] + [0] * len(padding))
         positions = np.repeat(indices + np.repeat(deltas, lengths), 3).reshape(-1, 3).astype(np.float32)
         token_ids, modalities = np.zeros((2, len(indices)), np.int32)
         media_places = np.full(len(indices), -1)
@@ -69,11 +71,10 @@ class BatchBuilder:
                         media_places[covered] = places[span.rows]
             row = next_row
         media_rows = np.flatnonzero(media_places >= 0)
-        tile_size = 1 if row_by_row else QUERY_TILE
-        runs = self._cross_runs(chunks, num_padding, sequences.pages) if self._cache.cross else None
+        runs = self._cross_runs(chunks, padding, sequences.pages) if self._cache.cross else None
         cross_arrays = {}
         if runs is not None:
-            cross_arrays = {f"cross {name}": tiles for name, tiles in paging.tile_arrays(runs, tile_size).items()}
+            cross_arrays = {f"cross {name}": tiles for name, tiles in paging.tile_arrays(runs, fixed).items()}
             cross_arrays["sees_any"] = np.repeat(runs.num_places > 0, runs.lengths)[:, None]
 
         # What a graph reads comes first and `pages` ends it, so that each one's place depends only on the rows' count.
@@ -81,7 +82,7 @@ class BatchBuilder:
             "positions": positions.view(np.int32),
             "modalities": modalities,
             "slots": sequences.slots(np.repeat(sequences.page_offsets, lengths), indices),
-            **paging.tile_arrays(sequences, tile_size),
+            **paging.tile_arrays(sequences, fixed),
             **cross_arrays,
             "pages": (runs or sequences).pages,
             "token_ids": token_ids,
@@ -99,7 +100,7 @@ class BatchBuilder:
         if len(media_rows):
             _copy_rows(inputs, self._store.rows, fields["media"])
         planned = partial(
-            paging.plan, pages=fields["pages"], dtype=inputs.dtype, is_deterministic=self._is_deterministic
+            paging.plan, pages=fields["pages"], dtype=inputs.dtype, fixed=fixed, is_deterministic=self._is_deterministic
         )
         plan, cross = planned(sequences, fields), None
         if runs is not None:
@@ -108,7 +109,7 @@ class BatchBuilder:
         device_positions, caches = fields["positions"].view(torch.float32), self._cache.layers
         return Batch(inputs, device_positions, spans, fields["modalities"], fields["slots"], plan, caches, cross)
 
-    def _cross_runs(self, chunks: Sequence[Chunk], num_padding: int, own_pages: np.ndarray) -> paging.CrossRuns:
+    def _cross_runs(self, chunks: Sequence[Chunk], padding: list[int], own_pages: np.ndarray) -> paging.CrossRuns:
         """Their pages go behind the sequences' own, in one array."""
         folding, runs, offset = self._cache.folding, [], len(own_pages)
         for chunk in chunks:
@@ -117,16 +118,18 @@ class BatchBuilder:
                 first, last = bounds[seen.start], bounds[seen.stop]
                 runs.append(((last - first) * folding.page_rows, end - start, offset + 2 * first))
             offset += 2 * bounds[-1]
-        num_places, lengths, offsets = np.array(runs + [(0, 1, 0)] * num_padding).T
+        num_places, lengths, offsets = np.array(runs + [(0, length, 0) for length in padding]).T
         pages = np.frombuffer(b"".join([own_pages.data, *(chunk.cross.entries for chunk in chunks)]), np.int32)
         return paging.CrossRuns(num_places, lengths, offsets, pages, folding)
 
-    def _sequences(self, chunks: Sequence[Chunk], num_padding: int) -> paging.Sequences:
-        tables = [chunk.pages for chunk in chunks] + [self._spare_page] * num_padding
+    def _sequences(self, chunks: Sequence[Chunk], padding: list[int]) -> paging.Sequences:
+        tables = [chunk.pages for chunk in chunks] + [
+            self._spare_page * cdiv(length, self._page_size) for length in padding
+        ]
         num_pages = np.array([len(table) for table in tables]) // 4
         return paging.Sequences(
-            starts=np.array([chunk.start for chunk in chunks] + [0] * num_padding),
-            lengths=np.array([chunk.end - chunk.start for chunk in chunks] + [1] * num_padding),
+            starts=np.array([chunk.start for chunk in chunks] + [0] * len(padding)),
+            lengths=np.array([chunk.end - chunk.start for chunk in chunks] + padding),
             page_offsets=np.cumsum(num_pages) - num_pages,
             pages=np.frombuffer(b"".join(tables), np.int32),
             page_size=self._page_size,

@@ -6,15 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inlaid.kernels.cutoffs import FIXED_ONE, as_fixed_point
 from inlaid.step import Scores
 
 SLICE_ROWS = 64  # rows of the vocabulary's width that are worked on at once, which bounds the memory
-FIXED_ONE = 2.0**42
-
-
-def as_fixed_point(chances: Tensor) -> Tensor:
-    """From 0 to 1, as integers. Their sums are exact, so they can't depend on how a kernel shares out its rows."""
-    return (chances * FIXED_ONE).long()
 
 
 class PendingScores(NamedTuple):

@@ -105,8 +105,8 @@ class Runner:
     def _forward(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> Tensor:
         """The hidden states of the rows in `wanted`, and perhaps others behind them."""
         is_prefix = wanted[-1] == len(wanted) - 1 and len(wanted) >= len(chunks) if wanted else False
-        if self.graphs is not None and self.graphs.covers(chunks):
-            hidden = self.graphs.run(chunks)
+        if self.graphs is not None and (shape := self.graphs.shape_for(chunks)):
+            hidden = self.graphs.run(chunks, shape)
         elif self._runs_rows_alone:
             rows = (row for chunk in chunks for row in chunk.rows())
             hidden = torch.cat([self.model.forward(self.builder.build([row])).clone() for row in rows])

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.backend import to_device
+from inlaid.kernels.cutoffs import set_least_scores
 from inlaid.kernels.draw import draw, splitmix64
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, SETTINGS, adjust_logits
-from inlaid.runner.logprobs import SLICE_ROWS, as_fixed_point
+from inlaid.runner.logprobs import SLICE_ROWS
 from inlaid.step import Admission, Chunk
 
 HOLD_END, HAS_HISTORY = SETTINGS.index("hold_end"), SETTINGS.index("has_history")
+TOP_K = len(SETTINGS)  # behind it are top_p, min_p, and the least score that they allow
+MOST_UNSLICED_TOP_K = 1024
 
 Masks = tuple[Sequence[int], np.ndarray]  # some samples, and for each a bit for every token that it may be
 
@@ -24,8 +27,7 @@ class Sampler:
         self._bias = torch.empty((num_rows, vocab_size), dtype=torch.float32, device=device)
         self._vocab_size, self._device = vocab_size, device
         # On the host, by row:
-        self._settings = np.zeros((num_rows, len(SETTINGS)), np.float32)
-        self._cutoffs = np.zeros((num_rows, 3), np.float32)  # top_k, top_p, min_p
+        self._settings = np.zeros((num_rows, TOP_K + 4), np.float32)
         self._seeds = np.zeros(num_rows, np.uint64)
         self._may_end_at = np.zeros(num_rows, np.int64)
         self._is_random, self._is_cut = np.zeros((2, num_rows), bool)
@@ -35,8 +37,9 @@ class Sampler:
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         has_history = penalties != (1, 0, 0) or sampling.min_tokens > 0
         cutoffs = sampling.top_k or self._vocab_size, sampling.top_p, sampling.min_p
-        self._settings[row] = sampling.temperature or 1, *penalties, 0, has_history, bool(sampling.logit_bias)
-        self._cutoffs[row] = cutoffs
+        self._settings[row] = (
+            sampling.temperature or 1, *penalties, 0, has_history, bool(sampling.logit_bias), *cutoffs, -np.inf,
+        )  # fmt: skip
         self._seeds[row] = sampling.seed
         self._may_end_at[row] = len(prompt) + sampling.min_tokens
         self._is_random[row] = sampling.temperature > 0
@@ -54,8 +57,8 @@ class Sampler:
         rows, positions = np.array([(chunk.row, chunk.end) for chunk in chunks]).T
         settings = self._settings[rows]
         settings[:, HOLD_END] = positions < self._may_end_at[rows]
-        device_rows = self._send(rows.astype(np.int64))
-        scores = adjust_logits(logits, device_rows, self._send(settings), self._history, self._bias)
+        device_rows, device_settings = self._send(rows.astype(np.int64)), self._send(settings)
+        scores = adjust_logits(logits, device_rows, device_settings, self._history, self._bias)
         for index, chunk in enumerate(chunks):
             if chunk.sampling.never_first and chunk.end == len(chunk.prompt):
                 scores[index].index_fill_(0, self._send(np.array(chunk.sampling.never_first)), -torch.inf)
@@ -63,15 +66,13 @@ class Sampler:
             for first in range(0, len(masks[0]), SLICE_ROWS):
                 self._forbid(scores, *(self._send(np.array(each[first : first + SLICE_ROWS])) for each in masks))
 
-        cut = np.flatnonzero(self._is_cut[rows])
-        for first in range(0, len(cut), SLICE_ROWS):
-            some = cut[first : first + SLICE_ROWS]
-            self._cut_tails(scores, self._send(some), self._cutoffs[rows[some]])
+        if len(cut := np.flatnonzero(self._is_cut[rows])):
+            self._cut_tails(scores, cut, settings[:, TOP_K], device_settings[:, TOP_K:])
 
         keys = None
         if (is_random := self._is_random[rows]).any():
             keys = self._send((splitmix64(self._seeds[rows], positions).view(np.int64) | 1) * is_random)
-        token_ids = draw(scores, keys)
+        token_ids = draw(scores, keys, device_settings[:, -1])
         self.last_tokens.index_copy_(0, device_rows, token_ids)
         if settings[:, HAS_HISTORY].any():
             cells = torch.add(token_ids, device_rows, alpha=self._vocab_size)
@@ -84,18 +85,12 @@ class Sampler:
         allowed = scores[samples].clamp_(min=torch.finfo(scores.dtype).min)
         scores.index_copy_(0, samples, allowed.masked_fill_(bits.flatten(1)[:, : self._vocab_size] == 0, -torch.inf))
 
-    def _cut_tails(self, scores: Tensor, samples: Tensor, cutoffs: np.ndarray) -> None:
-        """Apply top_k, then top_p, then min_p, as `transformers` does. The best token stays, and so do all ties."""
-        top_k, top_p, min_p = self._send(cutoffs).T[:, :, None]
-        own = scores[samples]
-        best = own.topk(int(cutoffs[:, 0].max())).values
-        ranks = torch.arange(best.shape[1], device=self._device)
-        chances = (best - best[:, :1]).exp_().masked_fill_(ranks >= top_k, 0)  # beside the best one's
-        sums = (shares := as_fixed_point(chances)).cumsum(1)
-        in_nucleus = (sums - shares < top_p * sums[:, -1:]) | (top_p >= 1)
-        kept = (ranks < top_k) & in_nucleus & (chances >= min_p) | (ranks == 0)
-        least = best.masked_fill_(~kept, torch.inf).amin(1, keepdim=True)
-        scores.index_copy_(0, samples, own.masked_fill_(own < least, -torch.inf))
+    def _cut_tails(self, scores: Tensor, cut: np.ndarray, top_k: np.ndarray, cutoffs: Tensor) -> None:
+        is_whole = len(cut) == len(scores) and top_k.max() <= MOST_UNSLICED_TOP_K
+        for some in [cut] if is_whole else np.split(cut, range(SLICE_ROWS, len(cut), SLICE_ROWS)):
+            samples = self._send(some)
+            best = (scores if is_whole else scores[samples]).topk(int(top_k[some].max())).values
+            set_least_scores(best, samples, cutoffs)
 
     def _fill(self, row: Tensor, token_ids: np.ndarray, values: np.ndarray) -> None:
         row.zero_().index_add_(0, self._send(token_ids.astype(np.int64)), self._send(values))
