@@ -37,7 +37,7 @@ def launch_everything(dtype, in_fp8):
         return quantise(zeros(*shape)) if in_fp8 else zeros(*shape)
 
     add_norm(zeros(3, 3584), zeros(3, 3584), zeros(3584), None, 1e-6)
-    add_norm(zeros(3, 768), None, zeros(768), zeros(768), 1e-6)
+    add_norm(zeros(3, 768), None, zeros(768), zeros(768), 1e-6, in_fp8)
     activate(zeros(3, 2 * 18944), "swiglu")
     qkv, cache, slots = zeros(3, 36, 128), zeros(32, 8, 128), zeros(3, dtype=torch.int32)
     if in_fp8:

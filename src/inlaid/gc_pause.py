@@ -1,6 +1,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 @contextmanager
@@ -13,3 +14,9 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@cache
+def collect_once() -> None:
+    """After loading. Python scans everything when a quarter of it is new, and that would stall the first requests."""
+    gc.collect()

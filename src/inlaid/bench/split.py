@@ -9,7 +9,8 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +48,10 @@ def run(num_runs: int, options: Mapping[str, Any]) -> Report:
     options = {**options, "load_format": "dummy", "kv_cache_tokens": options["kv_cache_tokens"] or 32768}
     with tempfile.TemporaryDirectory() as folder:
         subject = QwenVL(Path(folder))
-        with (
-            Service(folder, "bench", Access(), options) as whole,
-            closing(_TimedSplit(folder, "bench", Access(), options, None)) as split,
-        ):
+        with ExitStack() as stack, ThreadPoolExecutor(1) as starter:
+            starting = starter.submit(lambda: stack.enter_context(Service(folder, "bench", Access(), options)))
+            split = stack.enter_context(closing(_TimedSplit(folder, "bench", Access(), options, None)))
+            whole = starting.result()
             split.times = defaultdict(list, {WHOLE: [], SPLIT: []})
             times = split.times
             asyncio.run(_in_turns({WHOLE: whole, SPLIT: split}, subject, NUM_WARM_UPS + 10 * num_runs, times))

@@ -17,6 +17,13 @@ class Quantised(NamedTuple):
     values: Tensor  # FP8 [..., width]
     scales: Tensor  # float32 [...]
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def split(self, num_rows: int) -> list[Quantised]:
+        return list(map(Quantised, self.values.split(num_rows), self.scales.split(num_rows)))
+
     def widened(self, dtype: torch.dtype) -> Tensor:
         return (self.values.float() * self.scales[..., None]).to(dtype)
 
@@ -28,12 +35,16 @@ def parts_of(rows: Rows) -> tuple[Tensor, Tensor | None]:
     return rows if isinstance(rows, Quantised) else (rows, None)
 
 
+def empty_fp8_like(x: Tensor) -> Quantised:
+    return Quantised(torch.empty_like(x, dtype=FP8), x.new_empty(x.shape[:-1], dtype=torch.float32))
+
+
 def quantise(x: Tensor) -> Quantised:
     if not uses_triton(x.device):
         scales = (x.abs().amax(-1).float() / LARGEST).clamp_(min=LEAST_SCALE)
         return Quantised((x / scales[..., None]).to(FP8), scales)
     x, block = x.contiguous(), next_power_of_2(x.shape[-1])
-    out = Quantised(torch.empty_like(x, dtype=FP8), x.new_empty(x.shape[:-1], dtype=torch.float32))
+    out = empty_fp8_like(x)
     quantise_kernel[(out.scales.numel(),)](
         x, *out, x.shape[-1], block, num_warps=min(16, max(1, block // 1024)), launch_pdl=is_hopper(x.device)
     )

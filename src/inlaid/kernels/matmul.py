@@ -10,7 +10,7 @@ from torch import Tensor
 from inlaid.kernels.activation import SWIGLU, activate
 from inlaid.kernels.backend import cdiv, is_hopper, num_multiprocessors, uses_triton
 from inlaid.kernels.cpu_product import Product, prepare_cpu_product
-from inlaid.kernels.fp8 import quantise
+from inlaid.kernels.fp8 import Quantised, quantise
 from inlaid.kernels.lone_product import lone_product
 from inlaid.kernels.matrix import Matrix
 from inlaid.kernels.tiled_product import Tiling, tiled_product
@@ -44,11 +44,16 @@ def prepare_product(
     return _DeviceProduct(matrix, dtype, torch.float32 if in_float32 else dtype, few_rows, is_deterministic)
 
 
+def takes_fp8(layer: Any) -> bool:
+    """Whether a product, or a layer that begins with one, may be given `Quantised` rows."""
+    return getattr(layer, "takes_fp8", False)
+
+
 class _DeviceProduct:
     def __init__(
         self, matrix: Matrix, dtype: torch.dtype, out_dtype: torch.dtype, few_rows: bool, is_deterministic: bool
     ) -> None:
-        self._matrix, self._out_dtype = matrix, out_dtype
+        self._matrix, self._out_dtype, self.takes_fp8 = matrix, out_dtype, matrix.scales is not None
         is_fixed = is_deterministic and few_rows  # a tower then runs one item at a time, which fixes its shapes
         self._has_lone = few_rows and not is_fixed
         self._tilings = [choose_tiling(matrix, most, is_fixed) for most in MOST_ROWS]
@@ -61,9 +66,9 @@ class _DeviceProduct:
             for num_rows in (1, 2, *(most + 1 for most in MOST_ROWS[:-1])):
                 self(weight.new_zeros((num_rows, weight.shape[1]), dtype=dtype))
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Any) -> Tensor:
         matrix, num_rows = self._matrix, x.shape[0]
-        rows = x.contiguous() if matrix.scales is None else quantise(x)
+        rows = x if isinstance(x, Quantised) else quantise(x) if self.takes_fp8 else x.contiguous()
         if num_rows == 1 and self._has_lone:
             return lone_product(rows, matrix, self._out_dtype)
         if tiling := self._tilings[bisect_left(MOST_ROWS, num_rows)]:
@@ -80,7 +85,7 @@ def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> Tiling | No
     if not (is_fixed or is_fp8 or (is_large and matrix.activation == SWIGLU)):
         return None
     if is_large:
-        return LARGE
+        return LARGE._replace(num_stages=4) if is_fp8 and matrix.activation == SWIGLU else LARGE
     if most_rows in FEW_ROWS and not (
         is_fixed and is_fp8
     ):  # these use other instructions, which round FP8 sums otherwise

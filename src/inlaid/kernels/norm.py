@@ -6,19 +6,22 @@ import torch
 from torch import Tensor
 
 from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, tl, uses_triton
+from inlaid.kernels.fp8 import Rows, empty_fp8_like, parts_of, scale_for
 
 
-def add_norm(stream: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def add_norm(
+    stream: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float, to_fp8: bool = False
+) -> Rows:
     """Add `delta` to `stream` in place, and return it normalised: LayerNorm with a bias, RMSNorm without.
 
-    `stream` and `delta` are contiguous [rows, width].
+    `stream` and `delta` are contiguous [rows, width]. Only the Triton form can give FP8.
     """
     if uses_triton(stream.device):
         rows, width = stream.shape
-        out = torch.empty_like(stream)
+        out = empty_fp8_like(stream) if to_fp8 else torch.empty_like(stream)
         block = next_power_of_2(width)
         add_norm_kernel[(rows,)](
-            stream, delta, gain, bias, out, eps, width, block,
+            stream, delta, gain, bias, *parts_of(out), eps, width, block,
             num_warps=4 if block < 4096 else 8, launch_pdl=is_hopper(stream.device),
         )  # fmt: skip
         return out
@@ -36,6 +39,7 @@ def add_norm_kernel(
     gain: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    out_scales: tl.tensor,
     eps: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -54,4 +58,8 @@ def add_norm_kernel(
     y = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps) * scale
     if bias is not None:
         y += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    if out_scales is not None:
+        unit = scale_for(tl.max(tl.abs(y), 0))
+        tl.store(out_scales + tl.program_id(0), unit)
+        y *= 1 / unit
     tl.store(out + cells, y, inside)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from inlaid.kernels.matmul import takes_fp8
 from inlaid.kernels.paged_attention import paged_attention
 from inlaid.kernels.rotary import HeadNorm, Rotation, rotate
 from inlaid.layers.batch import Batch
@@ -32,7 +33,7 @@ class SelfAttention:
         widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
         self.qkv = linear(weights, width, widths, bias=qkv_bias, few_rows=True)
         self.out = linear(weights, q_width, {"o_proj": width}, bias=out_bias, few_rows=True)
-        self.head_norm = None
+        self.takes_fp8, self.head_norm = takes_fp8(self.qkv), None
         if head_norm_eps is not None:
             q_gains = weights.take("q_norm.weight", head_size).expand(num_heads, -1)
             k_gains = weights.take("k_norm.weight", head_size).expand(num_kv_heads, -1)

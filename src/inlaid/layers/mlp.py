@@ -1,10 +1,13 @@
 """Feed-forward layers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from inlaid.kernels.activation import SWIGLU
 from inlaid.kernels.cpu_product import Product
+from inlaid.kernels.matmul import takes_fp8
 from inlaid.layers.linear import linear
 from inlaid.layers.weights import Weights
 
@@ -17,7 +20,12 @@ class _MLP:
     up: Product  # with the activation
     down: Product
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @property
+    def takes_fp8(self) -> bool:
+        return takes_fp8(self.up)
+
+    def __call__(self, x: Any, batch: object = None) -> Tensor:
+        """A decoder gives every feed-forward layer its batch, which only some read."""
         if x.shape[0] > MAX_ROWS:
             return torch.cat([self(rows) for rows in x.split(MAX_ROWS)])
         return self.down(self.up(x))

@@ -27,8 +27,9 @@ FeedForward = Callable[[Tensor, Batch], Tensor]
 
 class DecoderLayer:
     def __init__(self, config: Any, weights: Weights, attention: Attention, mlp: FeedForward) -> None:
-        self.attention_norm = Norm(weights / "input_layernorm", config.hidden_size, config.rms_norm_eps)
-        self.mlp_norm = Norm(weights / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
+        width, eps = config.hidden_size, config.rms_norm_eps
+        self.attention_norm = Norm(weights / "input_layernorm", width, eps, before=attention)
+        self.mlp_norm = Norm(weights / "post_attention_layernorm", width, eps, before=mlp)
         self.attention, self.mlp = attention, mlp
 
 
@@ -89,8 +90,7 @@ class Decoder(Model):
     def _feed_forward(self, config: Any, weights: Weights, index: int) -> FeedForward:
         bias = getattr(config, "mlp_bias", False)
         inner = self.shard.share_of("intermediate_size", config.intermediate_size)
-        mlp = GatedMLP(weights, config.hidden_size, inner, config.hidden_act, bias=bias, few_rows=True)
-        return lambda x, _: mlp(x)
+        return GatedMLP(weights, config.hidden_size, inner, config.hidden_act, bias=bias, few_rows=True)
 
     @property
     def reads_spans(self) -> bool:

@@ -1,8 +1,9 @@
 """Builds a `Batch` from a step's chunks. Eager and graph runs read the same buffers, filled here."""
 
+import math
 from array import array
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ class BatchBuilder:
         max_pages = capacity.max_num_seqs * cdiv(capacity.max_model_len, capacity.page_size)
         max_pages += capacity.max_num_seqs * capacity.num_pages * 2 * bool(cache.cross)
         self._words = last_tokens.new_empty(WORDS_PER_ROW * (capacity.max_step_tokens + ALIGNMENT) + max_pages)
+        self._view = lru_cache(1024)(partial(_view, self._words))  # most steps have the last one's shapes
 
     def build(self, chunks: Sequence[Chunk], num_padding: int = 0, fixed: paging.FixedTiles | None = None) -> Batch:
         """With `fixed`, the batch has the shape of a graph's."""
@@ -142,10 +144,14 @@ class BatchBuilder:
         fields, start = {}, 0
         for (name, values), room in zip(arrays.items(), rooms, strict=True):
             words[start : start + values.size] = values.ravel()
-            fields[name] = self._words[start : start + values.size].view(values.shape)
+            fields[name] = self._view(start, values.shape)
             start += room
         self._words[:start].copy_(stage(words, self._words.device), non_blocking=True)
         return fields
+
+
+def _view(words: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    return words[start : start + math.prod(shape)].view(shape)
 
 
 def _send_rows(target: Tensor, blocks: Sequence[tuple[slice, np.ndarray]]) -> None:
@@ -158,4 +164,5 @@ def _send_rows(target: Tensor, blocks: Sequence[tuple[slice, np.ndarray]]) -> No
 
 def _copy_rows(target: Tensor, source: Tensor, pairs: Tensor) -> None:
     """`pairs` is [(target row, source row), rows]."""
-    target.index_put_((pairs[0],), source.index_select(0, pairs[1]))
+    targets, sources = pairs.unbind()
+    target.index_put_((targets,), source.index_select(0, sources))

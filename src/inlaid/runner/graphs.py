@@ -1,8 +1,8 @@
 """CUDA graphs of the decoder, for steps of few rows: decoding, and prompts that are short or nearly all cached."""
 
 from collections.abc import Sequence
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from inlaid.config import Capacity
@@ -10,6 +10,7 @@ from inlaid.kernels.backend import cdiv
 from inlaid.kernels.paging import FEW_QUERIES, FixedTiles
 from inlaid.models.base import Model
 from inlaid.runner.batches import BatchBuilder
+from inlaid.runner.capture import GraphPool
 from inlaid.step import Chunk
 
 MIN_GRAPH_ROWS, MAX_GRAPH_ROWS = 128, 512
@@ -34,14 +35,11 @@ class DecodeGraphs:
             if size <= max_rows
         ]
         self._builder, self._model, self._page_size = builder, model, capacity.page_size
-        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        for size, tiles in sorted(self._by_row + self._shared, reverse=True):  # the smaller reuse the largest's memory
-            batch = builder.build([], size, tiles)
-            model.forward(batch)  # nothing may compile during a capture
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                self._graphs[size, tiles] = graph, model.forward(batch)
+        pool, shapes = (
+            GraphPool(),
+            sorted(self._by_row + self._shared, reverse=True),
+        )  # the rest fit in the first's room
+        self._replays = {shape: pool.capture(partial(model.forward, builder.build([], *shape))) for shape in shapes}
 
     def shape_for(self, chunks: Sequence[Chunk]) -> Shape | None:
         if self._model.reads_spans and any(any(c.prompt.spans_between(c.start, c.end)) for c in chunks):
@@ -62,9 +60,7 @@ class DecodeGraphs:
     def run(self, chunks: Sequence[Chunk], shape: Shape) -> Tensor:
         """The hidden states, which hold until the next run."""
         self._builder.build(chunks, shape[0] - _count_rows(chunks), shape[1])
-        graph, hidden = self._graphs[shape]
-        graph.replay()
-        return hidden
+        return self._replays[shape]()
 
 
 def _count_rows(chunks: Sequence[Chunk]) -> int:

@@ -1,20 +1,25 @@
 """Sampling that never waits for the device. A request's history lives there, in the row that it was given."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from inlaid.kernels.backend import to_device
+from inlaid.kernels.backend import stage, to_device, uses_triton
 from inlaid.kernels.cutoffs import set_least_scores
 from inlaid.kernels.draw import draw, splitmix64
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, SETTINGS, adjust_logits
+from inlaid.runner.capture import GraphPool, Replay
 from inlaid.runner.logprobs import SLICE_ROWS
 from inlaid.step import Admission, Chunk
 
-HOLD_END, HAS_HISTORY = SETTINGS.index("hold_end"), SETTINGS.index("has_history")
-TOP_K = len(SETTINGS)  # behind it are top_p, min_p, and the least score that they allow
+HOLD_END = SETTINGS.index("hold_end")
+TOP_K, LEAST_SCORE = len(SETTINGS), len(SETTINGS) + 3  # between them are top_p and min_p
+NUM_SETTINGS, INPUT_WORDS = LEAST_SCORE + 1, 8  # a sample's row, key and settings fit in 64 bytes
+MOST_GRAPH_SAMPLES, MOST_GRAPH_TOP_K = 4, 64
 MOST_UNSLICED_TOP_K = 1024
 
 Masks = tuple[Sequence[int], np.ndarray]  # some samples, and for each a bit for every token that it may be
@@ -26,8 +31,11 @@ class Sampler:
         self._history = torch.empty((num_rows, vocab_size), dtype=torch.int32, device=device)
         self._bias = torch.empty((num_rows, vocab_size), dtype=torch.float32, device=device)
         self._vocab_size, self._device = vocab_size, device
+        self._inputs = torch.zeros(INPUT_WORDS * _room(num_rows), dtype=torch.int64, device=device)
+        self._once = torch.full_like(self.last_tokens, GENERATED_ONCE)
+        self._replays: dict[tuple[int, bool], Replay] = {}
         # On the host, by row:
-        self._settings = np.zeros((num_rows, TOP_K + 4), np.float32)
+        self._settings = np.zeros((num_rows, NUM_SETTINGS), np.float32)
         self._seeds = np.zeros(num_rows, np.uint64)
         self._may_end_at = np.zeros(num_rows, np.int64)
         self._is_random, self._is_cut = np.zeros((2, num_rows), bool)
@@ -52,31 +60,66 @@ class Sampler:
             token_ids, biases = np.array(sampling.logit_bias).T
             self._fill(self._bias[row], token_ids, biases.astype(np.float32))
 
+    def capture_graphs(self) -> None:
+        """For a few samples, where launching the kernels would take longer than a small model's whole step."""
+        pool, width = GraphPool(), min(MOST_GRAPH_TOP_K, self._vocab_size)
+        self._logits = torch.zeros((MOST_GRAPH_SAMPLES, self._vocab_size), device=self._device)
+        self._all = torch.arange(MOST_GRAPH_SAMPLES, device=self._device)
+
+        def choose(count: int, is_cut: bool) -> Tensor:
+            rows, keys, settings = _fields(self._inputs, count)
+            scores = adjust_logits(self._logits[:count], rows, settings, self._history, self._bias)
+            if is_cut:
+                set_least_scores(scores.topk(width).values, self._all, settings[:, TOP_K:])
+            return self._draw(scores, rows, keys, settings)
+
+        shapes = product(range(1, min(MOST_GRAPH_SAMPLES, len(self.last_tokens)) + 1), (False, True))
+        self._replays = {shape: pool.capture(partial(choose, *shape)) for shape in shapes}
+
     def sample(self, logits: Tensor, chunks: Sequence[Chunk], masks: Masks | None) -> Tensor:
-        """The next token of each chunk's sequence, as int32 on the device."""
+        """The next token of each chunk's sequence, as int32 on the device. It holds until the next call."""
         rows, positions = np.array([(chunk.row, chunk.end) for chunk in chunks]).T
-        settings = self._settings[rows]
-        settings[:, HOLD_END] = positions < self._may_end_at[rows]
-        device_rows, device_settings = self._send(rows.astype(np.int64)), self._send(settings)
-        scores = adjust_logits(logits, device_rows, device_settings, self._history, self._bias)
-        for index, chunk in enumerate(chunks):
-            if chunk.sampling.never_first and chunk.end == len(chunk.prompt):
-                scores[index].index_fill_(0, self._send(np.array(chunk.sampling.never_first)), -torch.inf)
+        top_k, cut = self._upload(rows, positions), np.flatnonzero(self._is_cut[rows])
+        firsts = [n for n, chunk in enumerate(chunks) if chunk.sampling.never_first and chunk.end == len(chunk.prompt)]
+        replay = self._replays.get((len(rows), bool(len(cut))))
+        if (
+            replay
+            and masks is None
+            and not firsts
+            and (not len(cut) or (len(cut) == len(rows) and top_k.max() <= MOST_GRAPH_TOP_K))
+        ):
+            self._logits[: len(rows)] = logits
+            return replay()
+
+        device_rows, keys, settings = _fields(self._inputs, len(rows))
+        scores = adjust_logits(logits, device_rows, settings, self._history, self._bias)
+        for index in firsts:
+            scores[index].index_fill_(0, self._send(np.array(chunks[index].sampling.never_first)), -torch.inf)
         if masks is not None:
             for first in range(0, len(masks[0]), SLICE_ROWS):
                 self._forbid(scores, *(self._send(np.array(each[first : first + SLICE_ROWS])) for each in masks))
+        if len(cut):
+            self._cut_tails(scores, cut, top_k, settings[:, TOP_K:])
+        needs_keys = uses_triton(self._device) or self._is_random[rows].any()
+        return self._draw(scores, device_rows, keys if needs_keys else None, settings)
 
-        if len(cut := np.flatnonzero(self._is_cut[rows])):
-            self._cut_tails(scores, cut, settings[:, TOP_K], device_settings[:, TOP_K:])
-
-        keys = None
+    def _upload(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """In one copy. Returns each sample's top_k."""
+        count, room = len(rows), _room(len(rows))
+        words, settings = np.zeros(INPUT_WORDS * room, np.int64), self._settings[rows]
+        settings[:, HOLD_END] = positions < self._may_end_at[rows]
+        words[:count] = rows
         if (is_random := self._is_random[rows]).any():
-            keys = self._send((splitmix64(self._seeds[rows], positions).view(np.int64) | 1) * is_random)
-        token_ids = draw(scores, keys, device_settings[:, -1])
-        self.last_tokens.index_copy_(0, device_rows, token_ids)
-        if settings[:, HAS_HISTORY].any():
-            cells = torch.add(token_ids, device_rows, alpha=self._vocab_size)
-            self._history.view(-1).index_add_(0, cells, torch.full_like(token_ids, GENERATED_ONCE))
+            words[room : room + count] = (splitmix64(self._seeds[rows], positions).view(np.int64) | 1) * is_random
+        words[2 * room :].view(np.float32)[: settings.size] = settings.ravel()
+        self._inputs[: len(words)].copy_(stage(words, self._device), non_blocking=True)
+        return settings[:, TOP_K]
+
+    def _draw(self, scores: Tensor, rows: Tensor, keys: Tensor | None, settings: Tensor) -> Tensor:
+        token_ids = draw(scores, keys, settings[:, LEAST_SCORE])
+        self.last_tokens.index_copy_(0, rows, token_ids)
+        cells = torch.add(token_ids, rows, alpha=self._vocab_size)  # a row that keeps no history is never read
+        self._history.view(-1).index_add_(0, cells, self._once[: len(rows)])
         return token_ids
 
     def _forbid(self, scores: Tensor, samples: Tensor, words: Tensor) -> None:
@@ -97,3 +140,15 @@ class Sampler:
 
     def _send(self, values: np.ndarray) -> Tensor:
         return to_device(values, self._device)
+
+
+def _room(count: int) -> int:
+    """Even, since Triton compiles a kernel again for a pointer that isn't a multiple of 16 bytes."""
+    return count + count % 2
+
+
+def _fields(inputs: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The samples' rows, keys and settings."""
+    room = _room(count)
+    settings = inputs[2 * room :].view(torch.float32)[: count * NUM_SETTINGS].view(count, NUM_SETTINGS)
+    return inputs[:count], inputs[room : room + count], settings

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from inlaid.config import Capacity, EngineConfig
+from inlaid.gc_pause import collect_once
 from inlaid.kernels.backend import cdiv, uses_triton
 from inlaid.models.base import Model
 from inlaid.models.encoder import EncoderReader
@@ -62,9 +63,11 @@ def start_runner(
     if device.type == "cuda":
         if not config.enforce_eager and config.tensor_parallel_size == 1 and uses_triton(device):
             runner.graphs = DecodeGraphs(model, runner.builder, capacity)
+            runner.sampler.capture_graphs()
         # The allocator keeps this one block and carves every step from it. Left alone, it keeps a block of each size.
         torch.empty(step_bytes, dtype=torch.uint8, device=device)
         _rehearse(runner, capacity, largest)  # proves the fit
+        collect_once()
     return runner, capacity
 
 

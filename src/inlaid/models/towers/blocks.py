@@ -33,10 +33,11 @@ class Block:
     def __init__(self, names: BlockNames, shape: BlockShape, weights: Weights) -> None:
         width, unbiased = shape.width, names.unbiased
         self.head_size = width // shape.num_heads
-        self.norms = [Norm(weights / name, width, shape.eps, centred=True) for name in names.norms]
         self.qkv = linear(weights, width, dict.fromkeys(names.qkv, width), bias=True, unbiased=unbiased)
         self.out = linear(weights, width, {names.out: width}, bias=True, unbiased=unbiased)
         self.mlp = GeluMLP(weights, names.mlp, (width, shape.inner_width, width), shape.activation)
+        norms = zip(names.norms, (self.qkv, self.mlp), strict=True)
+        self.norms = [Norm(weights / name, width, shape.eps, centred=True, before=layer) for name, layer in norms]
         self.gates = [weights.take(name, 1).tanh() for name in names.gates]
 
     def __call__(self, stream: Tensor, delta: Tensor | None, plan: SegmentPlan) -> Tensor:

@@ -48,14 +48,14 @@ def _windows(num_rows: int, num_columns: int, merge: int, window_side: int) -> W
 
 class Block:
     def __init__(self, weights: Weights, width: int, num_heads: int, mlp: MLP, *, centred: bool) -> None:
-        self.attention_norm = Norm(weights / "norm1", width, NORM_EPS, centred=centred)
         self.qkv = linear(weights / "attn", width, {"qkv": 3 * width}, bias=True)
         self.out = linear(weights / "attn", width, {"proj": width}, bias=True)
-        self.mlp_norm = Norm(weights / "norm2", width, NORM_EPS, centred=centred)
+        self.attention_norm = Norm(weights / "norm1", width, NORM_EPS, centred=centred, before=self.qkv)
+        self.mlp_norm = Norm(weights / "norm2", width, NORM_EPS, centred=centred, before=mlp)
         self.mlp, self.num_heads = mlp, num_heads
 
     def attend(self, x: Tensor, rotation: Rotation, plan: SegmentPlan) -> Tensor:
-        qkv = self.qkv(x).view(len(x), 3 * self.num_heads, -1)
+        qkv = self.qkv(x).view(x.shape[0], 3 * self.num_heads, -1)
         rotate(qkv, rotation, self.num_heads)
         return self.out(segment_attention(qkv, plan))
 
