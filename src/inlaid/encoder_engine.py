@@ -139,9 +139,13 @@ class EncoderEngine(EngineBase):
     def _finish(self, job: _Job) -> list[Update]:
         ticket = b""
         if job.stores:
-            lease, ticket = self._lender.lend(
-                job.request_ids[0], job.stores, lambda ended: self.post(partial(self._forget, ended))
-            )
+            try:
+                lease, ticket = self._lender.lend(
+                    job.request_ids[0], job.stores, lambda ended: self.post(partial(self._forget, ended))
+                )
+            except OSError as error:
+                failure = f"It can't be handed off: {error}"
+                return [Update(each, finish_reason="error", error=failure) for each in job.request_ids]
             self._leases[lease] = _count_bytes(job.stores)
         return [Update(each, finish_reason="stop", ticket=ticket) for each in job.request_ids]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from inlaid.config import EngineConfig
 from inlaid.disagg.borrower import NUM_TRANSFERS, Borrower
 from inlaid.disagg.channels import BLOCK_BYTES
-from inlaid.disagg.lender import Lease, Lender, Store
+from inlaid.disagg.lender import Lease, Lender, Store, in_words
 from inlaid.engine_base import Chore
 from inlaid.kernels.backend import to_device
 from inlaid.prompt import Media, Prompt
@@ -180,7 +180,7 @@ class Handoffs:
             if are_free is not None:
                 are_free.wait()  # a step in flight may still be using them
             for place, block in blocks() if request.loading is missing else ():
-                self._pages.index_copy_(1, to_device(pages[place], self._pages.device), block)
+                in_words(self._pages).index_copy_(1, to_device(pages[place], self._pages.device), in_words(block))
 
         def end(failure: str | None) -> list[Update]:
             pool.release([*missing.values()])

@@ -93,7 +93,8 @@ class Borrower:
                 on_failure.pop_all()
         except (EOFError, OSError) as error:
             if isinstance(error, TimeoutError):  # or each transfer in the queue would hold a thread as long
-                self._silent_until[address] = time.monotonic() + link.PAUSE_SECONDS
+                still_silent = {each: end for each, end in self._silent_until.items() if self._is_silent(each)}
+                self._silent_until = still_silent | {address: time.monotonic() + link.PAUSE_SECONDS}
             raise _unreadable(address, str(error) or "the connection closed") from None
         with self._lock:
             self._idle[address].append(channel)

@@ -25,6 +25,11 @@ from inlaid.kernels.backend import to_device
 TICK_SECONDS = 0.1
 
 
+def in_words(tensor: Tensor) -> Tensor:
+    """An indexed copy costs as much for each element, however wide it is."""
+    return tensor if tensor.shape[-1] * tensor.element_size() % 8 else tensor.view(torch.int64)
+
+
 @dataclass(eq=False)
 class Store:
     """Pages or rows along the middle axis of `tensor`: all of them, or those at `places`."""
@@ -38,7 +43,7 @@ class Store:
         device_indices = to_device(wanted, self.tensor.device)
         if self.written is not None:
             self.written.wait()
-        return self.tensor.index_select(1, device_indices)
+        return in_words(self.tensor).index_select(1, device_indices).view(self.tensor.dtype)
 
 
 @dataclass(eq=False)

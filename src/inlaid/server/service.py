@@ -72,7 +72,8 @@ class Service(AsyncLLM):
             return await self.tokenize(bodies.pop())
         if task := speech.TASK_OF_ROUTE.get(route):
             return await self.hear(task, content_type, bodies.pop(), arrival)
-        job = await self.plan(route, bodies.pop())
+        is_light = route == CHAT and _is_light(bodies[0])
+        job = self._plan_chat(bodies.pop()) if is_light else await self.plan(route, bodies.pop())
         return self.chunks(job, arrival) if job.body.stream else await self.whole(job, arrival)
 
     async def plan(self, route: str, body: Any) -> Job:
@@ -273,6 +274,15 @@ def problem(status: int, message: str, code: str | None = None) -> tuple[int, Js
     return status, {
         "error": {"message": message.encode(errors="replace").decode(), "type": kind, "param": None, "code": code}
     }
+
+
+def _is_light(body: Any) -> bool:
+    """Whether a split has decoded it already, and checking it takes less time than waking a parser's thread would."""
+    return (
+        isinstance(body, dict)
+        and all(len(each) <= 32 for each in body.values() if isinstance(each, list | dict))
+        and not body.get("tools")
+    )
 
 
 def _callable_functions(body: schema.Chat) -> list[schema.Function]:
