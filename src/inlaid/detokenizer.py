@@ -22,7 +22,8 @@ class Vocabulary:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.added_spellings = {token.content for token in added.values()}
         decoder = self._tokenizer.decoder
-        has_byte_tokens = decoder is not None and "ByteFallback" in str(json.loads(decoder.__getstate__()))
+        settings = {} if decoder is None else json.loads(decoder.__getstate__())
+        has_byte_tokens, self.needs_context = "ByteFallback" in str(settings), settings.get("type") != "ByteLevel"
         byte_ids = (self._tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
         self.byte_ids = frozenset(byte_ids if has_byte_tokens else ())
         # Some decoders drop the space before their first token, so output is decoded behind this one.
@@ -85,6 +86,10 @@ class Detokenizer:
         return self._held + self._unsettled
 
     def _settle(self, token_id: int) -> str:
+        if not (self._vocabulary.needs_context or self._unsettled):  # the usual case, at half the cost
+            alone = self._vocabulary.decode((token_id,))
+            if not alone.endswith(REPLACEMENT):
+                return alone
         self._window.append(token_id)
         text = self._vocabulary.decode(self._window)
         if token_id in self._vocabulary.byte_ids:

@@ -146,16 +146,18 @@ class LLM(Frontend):
         running: dict[int, Collector] = {}
         unheard: dict[int, int] = {}  # the prompt's length, for each job that has had no update
         num_ended: Counter[int] = Counter()
-        most_unheard_tokens = STEPS_AHEAD * self._capacity.max_step_tokens
+        most_unheard_tokens, is_under_way = STEPS_AHEAD * self._capacity.max_step_tokens, False
         wakeups: SimpleQueue[tuple[int, bool] | None] = SimpleQueue()  # a job, and whether one of its answers ended
         try:
             while queued or preparing or running:
+                # At first the device has nothing queued, so the engine can't spare the lock.
+                most_preparing = 2 * NUM_DECODERS if is_under_way else NUM_DECODERS - len(unheard)
                 has_room = len(unheard) < LEAST_JOBS_AHEAD or (
                     len(unheard) < 2 * self._capacity.max_num_seqs and sum(unheard.values()) < most_unheard_tokens
                 )
                 index = None
                 try:
-                    if queued and len(preparing) < 2 * NUM_DECODERS:
+                    if queued and len(preparing) < most_preparing:
                         index, (build_prompt, params) = queued.popleft()
                         make = self._maker(build_prompt, checked_copy(params), None)
                         preparing.append((index, (self._on_worker if len(jobs) > 1 else self._here)(make)))
@@ -165,7 +167,7 @@ class LLM(Frontend):
                         running[index] = self._start(preparing.popleft()[1].result(), index, wakeups.put)
                         unheard[index] = len(running[index].prompt_token_ids)
                     elif news := wakeups.get():
-                        index, has_ended = news
+                        (index, has_ended), is_under_way = news, True
                         unheard.pop(index, None)
                         num_ended[index] += has_ended
                         if num_ended[index] == len(running[index].request_ids):

@@ -14,13 +14,14 @@ QUERY_TILE = 64
 
 def ranks_within(lengths: np.ndarray) -> np.ndarray:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    firsts = (lengths.cumsum() - lengths).repeat(lengths)
+    return np.arange(len(firsts)) - firsts
 
 
 def cut_into_tiles(lengths: np.ndarray, size: int = QUERY_TILE) -> tuple[np.ndarray, np.ndarray]:
     """For each tile, the run of queries that it belongs to and its offset there."""
     counts = -(-lengths // size)
-    return np.repeat(np.arange(len(lengths)), counts), ranks_within(counts) * size
+    return np.arange(len(lengths)).repeat(counts), ranks_within(counts) * size
 
 
 def keys_per_block(queries: Tensor) -> int:

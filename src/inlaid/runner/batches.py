@@ -44,9 +44,9 @@ class BatchBuilder:
         padding = [min(size, num_padding - first) for first in range(0, num_padding, size)]
         sequences = self._sequences(chunks, padding)
         lengths = sequences.lengths
-        indices = np.repeat(sequences.starts, lengths) + ranks_within(lengths)
+        indices = sequences.starts.repeat(lengths) + ranks_within(lengths)
         deltas = np.array([chunk.prompt.position_delta for chunk in chunks] + [0] * len(padding))
-        positions = np.repeat(indices + np.repeat(deltas, lengths), 3).reshape(-1, 3).astype(np.float32)
+        positions = (indices + deltas.repeat(lengths)).astype(np.float32).repeat(3).reshape(-1, 3)
         token_ids, modalities = np.zeros((2, len(indices)), np.int32)
         media_places = np.full(len(indices), -1)
         pending_rows, pending_sources, spans = [], [], []
@@ -72,7 +72,7 @@ class BatchBuilder:
                     elif (places := self._store.places.get(span.media.key)) is not None:
                         media_places[covered] = places[span.rows]
             row = next_row
-        media_rows = np.flatnonzero(media_places >= 0)
+        media_rows = (media_places >= 0).nonzero()[0]
         runs = self._cross_runs(chunks, padding, sequences.pages) if self._cache.cross else None
         cross_arrays = {}
         if runs is not None:
@@ -83,13 +83,13 @@ class BatchBuilder:
         fields = self._upload({
             "positions": positions.view(np.int32),
             "modalities": modalities,
-            "slots": sequences.slots(np.repeat(sequences.page_offsets, lengths), indices),
+            "slots": sequences.slots(sequences.page_offsets.repeat(lengths), indices),
             **paging.tile_arrays(sequences, fixed),
             **cross_arrays,
             "pages": (runs or sequences).pages,
             "token_ids": token_ids,
             "pending": np.array([pending_rows, pending_sources]),
-            "media": np.stack((media_rows, media_places[media_rows])),
+            "media": np.array((media_rows, media_places[media_rows])),
         })  # fmt: skip
         if pending_rows:
             _copy_rows(fields["token_ids"], self._last_tokens, fields["pending"])
@@ -128,11 +128,11 @@ class BatchBuilder:
         tables = [chunk.pages for chunk in chunks] + [
             self._spare_page * cdiv(length, self._page_size) for length in padding
         ]
-        num_pages = np.array([len(table) for table in tables]) // 4
+        num_pages = np.array([len(table) // 4 for table in tables])
         return paging.Sequences(
             starts=np.array([chunk.start for chunk in chunks] + [0] * len(padding)),
             lengths=np.array([chunk.end - chunk.start for chunk in chunks] + padding),
-            page_offsets=np.cumsum(num_pages) - num_pages,
+            page_offsets=num_pages.cumsum() - num_pages,
             pages=np.frombuffer(b"".join(tables), np.int32),
             page_size=self._page_size,
         )
