@@ -1,8 +1,10 @@
-"""Each kernel, in both its forms, against plain float64 arithmetic. Without a GPU, Triton's interpreter runs it."""
+"""Each kernel, in each of its forms, against plain float64 arithmetic. Without a GPU, Triton's interpreter runs it."""
 
+import functools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ from harness import DEVICE
 from PIL import Image
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from inlaid.kernels import backend, paging
+from inlaid.kernels import backend, native, paging
 from inlaid.kernels.activation import activate
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.cutoffs import set_least_scores
@@ -36,13 +38,18 @@ from inlaid.kernels.tiled_product import Tiling, tiled_product
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
-@pytest.fixture(params=["pytorch", "triton"])
+@pytest.fixture(params=["pytorch", "triton", *["compiled"] * (DEVICE == "cpu")])
 def form(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "triton":
         request.getfixturevalue("interpreted")
     else:
         monkeypatch.setattr(backend, "TRITON_DEVICES", set())
+    if request.param != "compiled":
+        monkeypatch.setattr(native, "library", lambda: None)
+    elif native.library() is None:
+        assert not shutil.which("gcc"), "it should have compiled"
+        pytest.skip("needs a C compiler")
 
 
 # The interpreter's bfloat16 products are wrong.
@@ -462,3 +469,23 @@ def test_cutoffs_keep_what_transformers_keeps(form):
         assert torch.equal(own >= least, expected.isfinite())
     drawn = draw(scores, torch.arange(1, 7, device=DEVICE), cutoffs[:, 3])
     assert (scores[range(6), drawn] >= cutoffs[:, 3]).all() and drawn[4] == scores[4].argmax()
+
+
+@pytest.mark.parametrize("few_rows", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_bfloat16_weights_with_float32_arithmetic(form, activation, few_rows):
+    x, weight, bias = 9 * random(63, 90), random(70, 90, dtype=torch.bfloat16) / 9, random(70)
+    product = prepare_product(Matrix(weight, None, bias, activation), torch.float32, few_rows=few_rows)
+    assert_close(product(x), product_in_float64(x, weight, bias, activation))
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "cc -mno-avx512f"])
+def test_other_compilers_and_none(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(native, "library", functools.cache(native.library.__wrapped__))
+    x, weight, qkv = torch.randn(17, 40), torch.randn(50, 40).bfloat16(), torch.randn(45, 6, 20)
+    assert_close(prepare_product(Matrix(weight), x.dtype, few_rows=True)(x), x.double() @ weight.double().T)
+    assert_close(segment_attention(qkv, plan_segments(np.array([45]), qkv.device)), attend(*qkv.chunk(3, 1)))
+    assert len([*tmp_path.glob("inlaid/*")]) == (native.library() is not None)
+    assert compiler.startswith("cc") or native.library() is None

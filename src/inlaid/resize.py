@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-NUM_BANDS = min(6, NUM_CORES // 2)
+NUM_BANDS = min(6, NUM_CORES // 2 + 1)
 MIN_BANDED_SIDE = 512
 
 _workers = ThreadPoolExecutor(NUM_CORES, thread_name_prefix="inlaid-resize")

@@ -6,12 +6,12 @@ import os
 import secrets
 import tempfile
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from inlaid.errors import EngineError, InvalidRequest
+from inlaid.user_cache import user_cache
 
 SECRET_VARIABLE = "INLAID_HANDOFF_SECRET"
 MAGIC, VERSION = b"inlaid", 1
@@ -26,9 +26,8 @@ def secret() -> str:
 @cache
 def _users_secret() -> str:
     try:
-        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inlaid" / "handoff-secret"
+        path = user_cache() / "handoff-secret"
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as file, contextlib.suppress(FileExistsError):
                 print(secrets.token_hex(32), end="", file=file, flush=True)
                 os.link(file.name, path)  # whole or not at all, and the first worker wins

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from inlaid.kernels import native
 from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, tl, uses_triton
 from inlaid.kernels.fp8 import Rows, empty_fp8_like, parts_of, scale_for
 
@@ -25,6 +26,12 @@ def add_norm(
             num_warps=4 if block < 4096 else 8, launch_pdl=is_hopper(stream.device),
         )  # fmt: skip
         return out
+    if kernels := native.kernels_for(stream):
+        normed = torch.empty_like(stream)
+        kernels.add_norm(
+            *map(native.address, (stream, delta, gain, bias, normed)), *stream.shape, eps, torch.get_num_threads()
+        )
+        return normed
     if delta is not None:
         stream.add_(delta)
     if bias is None:

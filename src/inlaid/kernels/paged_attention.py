@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inlaid.kernels import native
 from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, num_multiprocessors, tl
 from inlaid.kernels.fp8 import Rows, parts_of, read_rows
 from inlaid.kernels.paging import Group, PagedPlan, Tiles
@@ -24,18 +25,26 @@ def paged_attention(queries: Tensor, cache: Rows, plan: PagedPlan) -> Tensor:
     if isinstance(plan, Tiles):
         _launch(queries, cache, out := queries.new_empty(num_rows, num_heads * head_size), plan)
         return out
+    if plan and plan[0].rows is None:
+        return _attend(queries, cache, plan[0])
     out = queries.new_zeros(num_rows, num_heads * head_size)
     for group in plan:
-        if group.rows is None:
-            return _attend(queries, cache, group)
+        assert group.rows is not None
         out.index_copy_(0, group.rows, _attend(queries[group.rows], cache, group))
     return out
 
 
 def _attend(queries: Tensor, cache: Rows, group: Group) -> Tensor:
-    num_rows, _, head_size = queries.shape
+    num_rows, num_heads, head_size = queries.shape
     num_sequences, _, _, num_keys = group.mask.shape
     num_queries = num_rows // num_sequences
+    if num_queries == 1 and isinstance(cache, Tensor) and (kernels := native.kernels_for(queries)):
+        out = queries.new_empty(num_rows, num_heads * head_size)
+        addresses = map(native.address, (queries, cache, group.slots, group.mask, out))
+        sizes = num_rows, queries.stride(0), num_keys, num_heads, cache.shape[1] // 2, head_size
+        if kernels.attend_to_slots(*addresses, *sizes, torch.get_num_threads()):
+            raise MemoryError
+        return out
     history = read_rows(cache, group.slots, queries.dtype).view(num_sequences, num_keys, -1, head_size)
     keys, values = history.transpose(1, 2).chunk(2, 1)
     if num_queries == 1:  # a KV head's query heads pass as its queries, so that its keys are read once

@@ -135,5 +135,7 @@ def plan(
         mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(to_device(hidden, device), -torch.inf)
         rows = (first_rows[members, None] + queries).ravel()
         is_all = np.array_equal(rows, np.arange(lengths.sum()))
-        groups.append(Group(None if is_all else to_device(rows, device), to_device(slots.ravel(), device), mask))
+        groups.append(
+            Group(None if is_all else to_device(rows, device), to_device(slots.ravel().astype(np.int32), device), mask)
+        )
     return groups

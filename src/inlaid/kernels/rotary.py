@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from inlaid.kernels import native
 from inlaid.kernels.backend import await_inputs, cdiv, is_hopper, jit, next_power_of_2, tl, uses_triton
-from inlaid.kernels.fp8 import Rows, parts_of, scale_for, write_rows
+from inlaid.kernels.fp8 import Quantised, Rows, parts_of, scale_for, write_rows
 
 HEADS_PER_PROGRAM = 16
 
@@ -29,7 +30,7 @@ class HeadNorm(NamedTuple):
 
 def rotation_of(angles: Tensor, scale: float = 1.0) -> Rotation:
     """From float32 angles, [rows, head_size / 2]."""
-    both = torch.cat((-angles, angles), 1)[:, None]
+    both = torch.cat((-angles, angles), 1)[:, None].float()
     cos, sin = both.cos(), both.sin()
     return Rotation(cos, sin) if scale == 1.0 else Rotation(cos * scale, sin * scale)
 
@@ -44,7 +45,8 @@ def rotate(
 ) -> None:
     """Rotate the queries and keys of `qkv` in place. Given a cache, write each row's keys and values to its slot.
 
-    `qkv` is contiguous [rows, query heads + 2 * kv heads, head_size]; `cache` is [slots, 2 * kv heads, head_size].
+    `qkv` is contiguous [rows, query heads + 2 * kv heads, head_size]; `cache` is [slots, 2 * kv heads, head_size],
+    and `slots` are int32.
     """
     rows, num_heads, head_size = qkv.shape
     num_q_heads = num_heads - 2 * num_kv_heads
@@ -57,6 +59,11 @@ def rotate(
             num_q_heads, num_kv_heads, head_size, HEADS_PER_PROGRAM, next_power_of_2(head_size // 2),
             launch_pdl=is_hopper(qkv.device),
         )  # fmt: skip
+        return
+    if not isinstance(cache, Quantised) and (kernels := native.kernels_for(qkv)):
+        gains, eps = norm or (None, 0.0)
+        addresses = map(native.address, (qkv, *rotation, gains, cache, slots))
+        kernels.rotate(*addresses, rows, num_q_heads, num_kv_heads, head_size, eps, torch.get_num_threads())
         return
     qk = qkv.narrow(1, 0, num_q_heads + num_kv_heads)
     if norm is not None:

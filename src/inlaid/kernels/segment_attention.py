@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inlaid.kernels import native
 from inlaid.kernels.backend import (
     await_inputs,
     is_hopper,
@@ -67,11 +68,16 @@ def segment_attention(qkv: Tensor, plan: SegmentPlan) -> Tensor:
     """Contiguous [rows, 3 * heads, head_size] to [rows, heads * head_size]."""
     num_rows, num_heads, head_size = qkv.shape[0], qkv.shape[1] // 3, qkv.shape[2]
     if isinstance(plan, list) and len(plan) == 1 and plan[0][0] is plan[0][1]:
-        return _attend(*qkv.unflatten(0, plan[0][0].shape).split([num_heads, 2 * num_heads], 2))
+        return _attend_within(qkv.unflatten(0, plan[0][0].shape))
     out = qkv.new_empty(num_rows, num_heads * head_size)
     if isinstance(plan, list):
         for queries, keys in plan:
-            out[queries.flatten()] = _attend(qkv[queries, :num_heads], qkv[keys, num_heads:])
+            own = (
+                _attend_within(qkv[keys])
+                if queries is keys
+                else _attend(qkv[queries, :num_heads], qkv[keys, num_heads:])
+            )
+            out[queries.flatten()] = own
         return out
     # A head of 80 channels runs as 64 + 16, not padded to 128.
     main = max(16, 1 << (head_size.bit_length() - 1))
@@ -83,6 +89,20 @@ def segment_attention(qkv: Tensor, plan: SegmentPlan) -> Tensor:
         qkv, out, plan.tiles, base2_scale(head_size), num_heads, head_size, main, tail, *tiling[:2],
         num_warps=tiling.num_warps, num_stages=tiling.num_stages, launch_pdl=is_hopper(qkv.device),
     )  # fmt: skip
+    return out
+
+
+def _attend_within(qkv: Tensor) -> Tensor:
+    """[segments, length, 3 * heads, head_size]"""
+    (num_segments, length, _, head_size), num_heads = qkv.shape, qkv.shape[2] // 3
+    if not (kernels := native.kernels_for(qkv)):
+        return _attend(*qkv.split([num_heads, 2 * num_heads], 2))
+    out, sizes = (
+        qkv.new_empty(num_segments * length, num_heads * head_size),
+        (num_segments, length, num_heads, head_size),
+    )
+    if kernels.attend_within(qkv.data_ptr(), out.data_ptr(), *sizes, torch.get_num_threads()):
+        raise MemoryError
     return out
 
 
