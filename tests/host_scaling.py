@@ -5,6 +5,7 @@ Steps are planned as for a GPU. Time is the process's, over all its threads; mem
 
 import asyncio
 import random
+import statistics
 import tempfile
 import time
 import tracemalloc
@@ -68,10 +69,13 @@ def main():
         for grown, (name, usual) in enumerate(CASES.items()):
             large = [size * 10 if index == grown else size for index, size in enumerate(usual)]
             rows.append([name, f"{usual[grown]}, {large[grown]}"])
-            for traced, num_runs in ((False, 3), (True, 1)):
+            for traced, counts in (
+                (False, (20, 2)),
+                (True, (1, 1)),
+            ):  # means over equal work, so collections count alike
                 small, big = (
-                    min(measure(llm, photos, *sizes, traced=traced) for _ in range(num_runs))
-                    for sizes in (usual, large)
+                    statistics.mean(measure(llm, photos, *sizes, traced=traced) for _ in range(count))
+                    for sizes, count in zip((usual, large), counts, strict=True)
                 )
                 rows[-1] += f"{small:.3g}, {big:.3g}", f"{big / small:.1f}"
     print(markdown_table(rows))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 KEY_BYTES = 32
+PAGES_AT_ONCE = 128  # in making keys, which takes 160 bytes for each row
 
 
 class Modality(IntEnum):
@@ -191,9 +192,13 @@ def extend_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int]
     that it sees. Ready rows are covered by their own bytes, so two tensors that begin alike share pages.
     """
     num_tokens = len(token_ids) if prompt.num_cacheable is None else prompt.num_cacheable
-    start, end = len(keys) * page_size, num_tokens // page_size * page_size
-    if start >= end:
-        return
+    end, stride = num_tokens // page_size * page_size, PAGES_AT_ONCE * page_size
+    for start in range(len(keys) * page_size, end, stride):
+        _add_page_keys(keys, prompt, token_ids, page_size, min(start + stride, end))
+
+
+def _add_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int], page_size: int, end: int) -> None:
+    start = len(keys) * page_size
     rows = np.zeros(end - start, _ROW_IDENTITY)
     rows["token_or_row"] = token_ids[start:end]
     has_ready_rows = False
