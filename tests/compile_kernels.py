@@ -60,8 +60,8 @@ def launch_everything(dtype, in_fp8):
         prepare_product(matrix, dtype, few_rows=True, is_deterministic=num_rows > 1)(zeros(num_rows, 4096))
     scores, rows = torch.zeros(1, 152064), zeros(1, dtype=torch.int64)
     adjust_logits(scores.to(dtype), rows, torch.zeros(1, len(SETTINGS)), scores.int(), scores)
-    draw(scores, rows)
-    draw(scores, None, scores[:, 0])
+    draw(scores, rows, scores[:, 0])
+    draw(scores, None)
     set_least_scores(scores, rows, torch.zeros(1, 4))
     resize_bicubic(zeros(5, 5, 3, dtype=torch.uint8), 7, 7)
 

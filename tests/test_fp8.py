@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import DEVICE, SMALL, Rig, every_logprob, small_llm, table
 from safetensors.torch import load_file, save_file
-from tiny import clip, edit_json, picture, reference_logprobs
+from tiny import edit_json, picture, reference_logprobs
 
 from inlaid import Audio
 from inlaid.config import EngineConfig
@@ -62,7 +62,7 @@ def test_every_layer_but_the_last_is_rounded(families, name):
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_omni", "mllama"])
 def test_the_error_is_within_twice_the_rounded_references(families, name, options):
     family, dtype = families(name), "bfloat16" if DEVICE == "cuda" else "float32"
-    prompt, other = (family.prompt(picture(seed, 140, 84), clip(seed), Audio(melody(seed, 1)), "?") for seed in (0, 1))
+    prompt, other = (family.prompt(picture(seed, 140, 84), Audio(melody(seed, 1)), "?") for seed in (0, 1))
     output = Rig(family, dtype=dtype, max_num_batched_tokens=20, **options).run(prompt, every_logprob())
     inputs, token_ids = family.reference_inputs(prompt), output.outputs[0].token_ids
     alike = with_roundings(family.model, lambda layer: layer != "lm_head")
@@ -93,6 +93,7 @@ def compressed(**weights):
 FORMATS = {
     "rows": (compressed(strategy="channel"), "_scale", (1, None)),
     "tensors": ({"quant_method": "fp8", "activation_scheme": "static"}, "_scale", (None, None)),
+    "exponents": (compressed(strategy="group", group_size=8), "_scale", (1, 8)),
     "blocks": ({"quant_method": "fp8", "weight_block_size": [20, 20]}, "_scale_inv", (20, 20)),
 }
 
@@ -109,6 +110,7 @@ def save_in_fp8(family, folder, kind):
             matrix = stored[name]
             height, width = (size or whole for size, whole in zip(block, matrix.shape[-2:], strict=True))
             scales = torch.nn.functional.max_pool2d(matrix.abs()[None], (height, width), ceil_mode=True)[0] / 448
+            scales = scales.log2().ceil().exp2() if kind == "exponents" else scales
             spread = scales.repeat_interleave(height, -2).repeat_interleave(width, -1)
             spread = spread[..., : matrix.shape[-2], : matrix.shape[-1]]
             stored[name], stored[name + ending] = (
@@ -116,6 +118,8 @@ def save_in_fp8(family, folder, kind):
                 scales.squeeze() if kind == "tensors" else scales,
             )
             widened[name] = stored[name].float() * spread
+            if kind == "exponents":
+                stored[name + ending] = (scales.log2() + 127).round().to(torch.uint8)
             if kind == "tensors":
                 stored[name.rpartition(".")[0] + ".input_scale"] = torch.tensor(0.1)
         save_file(stored, folder / "stored" / file.name, {"format": "pt"})
@@ -157,3 +161,10 @@ def test_other_formats_are_refused(llama, settings, tmp_path):
     edit_json(tmp_path / "config.json", quantization_config=settings)
     with pytest.raises(ValueError, match="only FP8 is"):
         small_llm(tmp_path)
+
+
+def test_fp8_tensors_that_the_config_doesnt_explain_are_refused(llama, tmp_path):
+    save_in_fp8(llama, tmp_path, "rows")
+    shutil.copy(tmp_path / "widened/config.json", tmp_path / "stored")
+    with pytest.raises(ValueError, match="is FP8, but has no scales"):
+        small_llm(tmp_path / "stored", role="prefill")

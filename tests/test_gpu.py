@@ -72,12 +72,19 @@ def test_rows_made_on_another_stream_are_waited_for(llama):
     assert_same(output, plain_rig(llama).run({"prompt_embeds": torch.ones(5, 96)}, every_logprob()))
 
 
-@pytest.mark.parametrize("name", MARKERS)
-def test_a_launch_neither_waits_for_the_device_nor_compiles(families, name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *((name, {}) for name in MARKERS),
+        ("mllama", {"quantization": "fp8", "kv_cache_dtype": "fp8", "dtype": "bfloat16"}),
+    ],
+    ids=str,
+)
+def test_a_launch_neither_waits_for_the_device_nor_compiles(families, name, mode, monkeypatch):
     import triton
 
     family = families(name)
-    rig, compiled = Rig(family, max_num_batched_tokens=50), []
+    rig, compiled = Rig(family, max_num_batched_tokens=50, **mode), []
     launch = rig.engine.runner.launch
 
     def strict_launch(step):

@@ -466,9 +466,16 @@ def test_cutoffs_keep_what_transformers_keeps(form):
         expected = own
         for warp in (TopKLogitsWarper(top_k), *[TopPLogitsWarper(top_p)] * (top_p < 1), MinPLogitsWarper(min_p)):
             expected = warp(None, expected)
-        assert torch.equal(own >= least, expected.isfinite())
+        assert torch.equal(own >= min(least, own.max()), expected.isfinite())
     drawn = draw(scores, torch.arange(1, 7, device=DEVICE), cutoffs[:, 3])
-    assert (scores[range(6), drawn] >= cutoffs[:, 3]).all() and drawn[4] == scores[4].argmax()
+    assert (scores[range(6), drawn] >= cutoffs[:, 3].minimum(scores.amax(1))).all() and drawn[4] == scores[4].argmax()
+
+
+def test_a_tiny_top_p_is_greedy_even_with_a_tie(form):
+    scores, samples = torch.tensor([[1.0, 5, 5, 0]] * 16, device=DEVICE), torch.arange(16, device=DEVICE)
+    cutoffs = torch.tensor([[4, 0.001, 0, 0]] * 16, device=DEVICE)
+    set_least_scores(scores.sort(descending=True).values, samples, cutoffs)
+    assert draw(scores, samples + 1, cutoffs[:, 3]).tolist() == [1] * 16
 
 
 @pytest.mark.parametrize("few_rows", [False, True])

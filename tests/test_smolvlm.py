@@ -99,3 +99,43 @@ def test_tokens_and_pixels_equal_the_processors(llm, processor, tmp_path, size, 
     tiles = np.concatenate([media.data for media in dict.fromkeys(span.media for span in prompt.spans)])
     expected = (inputs["pixel_values"][0].permute(0, 2, 3, 1) * 127.5 + 127.5).round().byte()
     np.testing.assert_array_equal(tiles, expected)
+
+
+def test_fp8_keeps_most_answers(llm):
+    """Along float32's own greedy answers, so that every mode is judged on the same tokens."""
+    questions = (
+        "Describe this image in detail.",
+        "Which colours stand out, and where?",
+        "Write a short story about it.",
+    )
+    chats = [conversation([photo], question) for photo in sorted(PHOTOS.glob("*.jpg")) for question in questions]
+    params = SamplingParams(max_tokens=48, temperature=0, ignore_eos=True)
+    answers = [output.outputs[0].token_ids for output in llm.chat(chats, params, mm_processor_kwargs=ONE_TILE)]
+    texts = [f"<|im_start|>User:<image>{question}<end_of_utterance>\nAssistant:" for question in questions]
+    prompts = [
+        {
+            "prompt_token_ids": llm.get_tokenizer().encode(text, add_special_tokens=False) + answer,
+            "multi_modal_data": {"image": chat[0]["content"][0]["image_url"]["url"]},
+            "mm_processor_kwargs": ONE_TILE,
+        }
+        for text, chat, answer in zip(texts * 3, chats, answers, strict=True)
+    ]
+
+    def judge(engine):
+        outputs = engine.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        entries = [entry for output in outputs for each in output.prompt_logprobs[-48:] for entry in each.values()]
+        return np.array([entry.logprob for entry in entries]), np.mean([entry.rank == 1 for entry in entries])
+
+    exact, agreement = judge(llm)
+    print(f"float32: perplexity {np.exp(-exact.mean()):.3f} over {len(exact)} tokens")
+    assert agreement > 0.99
+    for options in (
+        {"quantization": "fp8"},
+        {"kv_cache_dtype": "fp8"},
+        {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    ):
+        with LLM(DEFAULT_MODEL, dtype="float32", kv_cache_tokens=8192, **options) as rounded:
+            logprobs, agreement = judge(rounded)
+        error = np.sqrt(np.mean(np.square(logprobs - exact)))
+        print(f"{options}: same best token {agreement:.1%}, RMS {error:.3f}, perplexity {np.exp(-logprobs.mean()):.3f}")
+        assert agreement > 0.8 and 0 < error < 0.6

@@ -25,6 +25,7 @@ from inlaid.gc_pause import gc_paused
 from inlaid.inputs.intake import Intake
 from inlaid.inputs.requests import RequestFactory
 from inlaid.models.checkpoint import Checkpoint
+from inlaid.models.encoder import EncoderReader
 from inlaid.models.readers import Reader
 from inlaid.models.registry import find_family
 from inlaid.models.whisper import WhisperAudio
@@ -138,6 +139,8 @@ class Frontend:
 
     def _here(self, work: Callable[[], Result]) -> Future[Result]:
         """For a caller that would only wait, since waking threads is a large part of a short request's time."""
+        if any(isinstance(reader, EncoderReader) for reader in self._readers.values()):
+            return self._on_worker(work)  # its `prepare` mustn't run under the caller's autocast or default device
         future: Future[Result] = Future()
         Context().run(_settle, future, work, self._host)
         return future

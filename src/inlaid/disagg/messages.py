@@ -28,9 +28,10 @@ class Identity(NamedTuple):
     block_size: int
     kv_cache_dtype: str = "auto"
     deterministic: bool = False
+    quantization: str | None = None  # only if deterministic: otherwise the stages may differ in it
 
     def packed(self) -> Sequence[Any]:
-        """Without the last two at their defaults, which a worker that lacks those options couldn't read."""
+        """Without the last three at their defaults, which a worker that lacks those options couldn't read."""
         return self[:4] if self == Identity(*self[:4]) else self
 
     def check(self, theirs: Sequence[Any], *, with_pages: bool) -> None:
@@ -40,7 +41,7 @@ class Identity(NamedTuple):
                 f"The hand-off is for the model {other.model!r}, and this worker has {self.model!r}. "
                 "Their names and configs must be the same."
             )
-        for name in ("dtype", "deterministic", "block_size", "kv_cache_dtype")[: 2 + 2 * with_pages]:
+        for name in ("dtype", "deterministic", "quantization", "block_size", "kv_cache_dtype")[: 3 + 2 * with_pages]:
             if (found := getattr(other, name)) != (own := getattr(self, name)):
                 raise InvalidRequest(f"The hand-off has the {name} {found}, and this worker has {own}.")
 

@@ -45,7 +45,7 @@ class Intake:
         self._readers, self._capacity, self._config = readers, capacity, config
         self.identity = Identity(
             checkpoint.name, checkpoint.key, str(dtype).removeprefix("torch."), capacity.page_size,
-            config.kv_cache_dtype, config.deterministic,
+            config.kv_cache_dtype, config.deterministic, config.quantization if config.deterministic else None,
         )  # fmt: skip
         self._start_token = next((each.start_token for each in readers.values() if each.start_token is not None), None)
         self._decoders = threading.Semaphore(NUM_DECODERS)

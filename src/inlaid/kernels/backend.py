@@ -30,8 +30,11 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
 
 @cache
 def is_hopper(device: torch.device) -> bool:
-    """Or later. A kernel that calls `await_inputs` may be launched with this as its `launch_pdl`."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    """Tilings were measured there, and some later cards have less shared memory.
+
+    A kernel that calls `await_inputs` may be launched with this as its `launch_pdl`.
+    """
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @jit()

@@ -1,4 +1,7 @@
-"""Reduces top_k, top_p and min_p to the least score that may be drawn. The best token stays, and so do all ties."""
+"""Reduces top_k, top_p and min_p to the least score that may be drawn. Tokens that tie stay or go together.
+
+If only the best token stays, the result is infinity, which means greedy: that then holds even if it has a tie.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +32,8 @@ def set_least_scores(best: Tensor, samples: Tensor, cutoffs: Tensor) -> None:
     chances = (best - best[:, :1]).exp_().masked_fill_(ranks >= top_k, 0)  # beside the best one's
     sums = (shares := as_fixed_point(chances)).cumsum(1)
     in_nucleus = (sums - shares < top_p * sums[:, -1:]) | (top_p >= 1)
-    kept = (ranks < top_k) & in_nucleus & (chances >= min_p) | (ranks == 0)
-    cutoffs[samples, 3] = best.masked_fill(~kept, torch.inf).amin(1)
+    kept = (ranks < top_k) & in_nucleus & (chances >= min_p)
+    cutoffs[samples, 3] = best.masked_fill(~kept | (ranks == 0), torch.inf).amin(1)
 
 
 @jit("width")
@@ -46,7 +49,7 @@ def least_score_kernel(
     best += tl.program_id(0).to(tl.int64) * width
     cutoffs += tl.load(samples + tl.program_id(0)) * STRIDE
     top_k, top_p, min_p, peak = tl.load(cutoffs).to(tl.int32), tl.load(cutoffs + 1), tl.load(cutoffs + 2), tl.load(best)
-    total, before, least = tl.zeros((), tl.int64), tl.zeros((), tl.int64), peak
+    total, before, least = tl.zeros((), tl.int64), tl.zeros((), tl.int64), tl.full((), float("inf"), tl.float32)
     for first in range(0, top_k, BLOCK):
         ranks = first + tl.arange(0, BLOCK)
         chances = tl.exp(tl.load(best + ranks, ranks < top_k, float("-inf")) - peak)
@@ -58,5 +61,8 @@ def least_score_kernel(
         shares = (chances * FIXED_ONE).to(tl.int64)
         earlier = (before + tl.cumsum(shares, 0) - shares).to(tl.float32)
         kept = (ranks < top_k) & (earlier < tl.where(top_p < 1, top_p, 2.0) * total.to(tl.float32)) & (chances >= min_p)
-        before, least = before + tl.sum(shares, 0), tl.minimum(least, tl.min(tl.where(kept, scores, peak), 0))
+        before, least = (
+            before + tl.sum(shares, 0),
+            tl.minimum(least, tl.min(tl.where(kept & (ranks > 0), scores, float("inf")), 0)),
+        )
     tl.store(cutoffs + 3, least)

@@ -27,7 +27,7 @@ def splitmix64(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
 def draw(scores: Tensor, keys: Tensor | None, least: Tensor | None = None) -> Tensor:
     """One token for each row of float32 `scores`, by their softmax; the best where a key is 0 or there are none.
 
-    No score below its row's `least` is drawn.
+    No score below its row's `least` is drawn. Where that is infinity, the best is.
     """
     num_samples, vocab_size = scores.shape
     if uses_triton(scores.device):
@@ -43,7 +43,11 @@ def draw(scores: Tensor, keys: Tensor | None, least: Tensor | None = None) -> Te
         )
         return out
     if least is not None and keys is not None:
-        scores = scores.masked_fill(scores < least[:, None], -torch.inf)
+        is_greedy = least == torch.inf
+        scores, keys = (
+            scores.masked_fill((scores < least[:, None]) & ~is_greedy[:, None], -torch.inf),
+            keys * ~is_greedy,
+        )
     if keys is not None:
         bits = splitmix64(keys.cpu().numpy()[:, None], np.arange(vocab_size)) >> np.uint64(41)
         uniform = (to_device(bits.astype(np.float32), scores.device) + 0.5) / 2**23
@@ -68,10 +72,12 @@ def draw_kernel(
     sample, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(scores + sample * VOCAB + tokens, tokens < VOCAB, float("-inf"))
-    if least is not None:
-        x = tl.where(x < tl.load(least + sample * LEAST_STRIDE), float("-inf"), x)
     if keys is not None:
         key = tl.load(keys + sample)
+        if least is not None:
+            own = tl.load(least + sample * LEAST_STRIDE)
+            key = tl.where(own == float("inf"), 0, key)
+            x = tl.where(x < tl.where(key != 0, own, float("-inf")), float("-inf"), x)
         state = key.to(tl.uint64, bitcast=True) + (tokens + 1).to(tl.uint64) * INCREMENT
         state = (state ^ (state >> 30)) * FIRST_MIX
         state = (state ^ (state >> 27)) * SECOND_MIX

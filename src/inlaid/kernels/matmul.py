@@ -56,9 +56,8 @@ class _DeviceProduct:
         self._matrix, self._out_dtype, self.takes_fp8 = matrix, out_dtype, matrix.scales is not None
         is_fixed = is_deterministic and few_rows  # a tower then runs one item at a time, which fixes its shapes
         self._has_lone = few_rows and not is_fixed
-        self._tilings = [choose_tiling(matrix, most, is_fixed) for most in MOST_ROWS]
-        if dtype != out_dtype:  # the largest tiles have no room for such an output
-            self._tilings = [choose_tiling(matrix, min(most, 512), is_fixed=True) for most in MOST_ROWS]
+        limit = 512 if out_dtype.itemsize > 2 else MOST_ROWS[-1]  # the largest tiles have no room for such an output
+        self._tilings = [choose_tiling(matrix, min(most, limit), is_fixed or dtype != out_dtype) for most in MOST_ROWS]
         weight, _, bias, activation = matrix
         kind = weight.shape, weight.dtype, weight.device, dtype, out_dtype, bias is None, activation, few_rows, is_fixed
         if weight.is_cuda and kind not in _compiled:  # now, since a rehearsal meets only some classes

@@ -26,7 +26,7 @@ def add_norm(
             num_warps=4 if block < 4096 else 8, launch_pdl=is_hopper(stream.device),
         )  # fmt: skip
         return out
-    if kernels := native.kernels_for(stream):
+    if gain.dtype == stream.dtype and (kernels := native.kernels_for(stream)):
         normed = torch.empty_like(stream)
         kernels.add_norm(
             *map(native.address, (stream, delta, gain, bias, normed)), *stream.shape, eps, torch.get_num_threads()

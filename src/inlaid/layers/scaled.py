@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from inlaid.kernels.backend import cdiv
@@ -32,7 +33,10 @@ class Scaled:
 
     def parts(self) -> tuple[Tensor, Tensor]:
         """The scales broadcast to the values."""
-        values, scales = self.values(), self.scales().float()
+        values, scales = self.values(), self.scales()
+        scales = (
+            torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+        )  # MXFP8's exponents
         if values.dtype != FP8:
             raise ValueError(f"Tensor {self.name!r} has scales, and is {values.dtype}. Only {FP8} is supported.")
         if scales.ndim < values.ndim:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from inlaid.kernels.fp8 import Quantised, Rows, quantise
+from inlaid.kernels.fp8 import FP8, Quantised, Rows, quantise
 from inlaid.layers.scaled import Scaled
 from inlaid.layers.shard import Cut, Shard
 
@@ -74,7 +74,8 @@ class Weights:
         return self._readers is None
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._readers[self._prefix + name]().shape) if self._readers and name in self else None
+        read = (self._readers or {}).get(self._prefix + name)
+        return read and tuple((read.values if isinstance(read, Scaled) else read)().shape)
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor on the device, in the model's dtype."""
@@ -97,7 +98,11 @@ class Weights:
             return tensor.normal_(float(is_gain), random_std(name), generator=self._generator)
         if name not in self._readers:
             raise ValueError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
-        return self._part_of(name, self._readers[name](), shape)
+        if (tensor := self._readers[name]()).dtype == FP8:
+            raise ValueError(
+                f"Tensor {name!r} is FP8, but has no scales that the config's quantization_config explains."
+            )
+        return self._part_of(name, tensor, shape)
 
     def wants_fp8(self, name: str) -> bool:
         return self._quantises or isinstance((self._readers or {}).get(self._prefix + name), Scaled)

@@ -11,6 +11,7 @@ import torch
 from inlaid.config import Capacity, EngineConfig
 from inlaid.gc_pause import collect_once
 from inlaid.kernels.backend import cdiv, uses_triton
+from inlaid.kernels.fp8 import quantise
 from inlaid.models.base import Model
 from inlaid.models.encoder import EncoderReader
 from inlaid.models.readers import AudioReader, ImageReader, Reader, options_by_reader
@@ -164,8 +165,9 @@ def _rehearse(runner: Runner, capacity: Capacity, largest: Sequence[Sequence[Med
     """Run the heaviest work that admission allows, on the spare page. This also compiles every kernel."""
     for items in largest:
         rows = runner.store.run(items)
-        for _ in runner.model.cross_keys(rows) if runner.cache.cross and not items[0].encoder else ():
-            pass
+        for keys in runner.model.cross_keys(rows) if runner.cache.cross and not items[0].encoder else ():
+            if capacity.has_fp8_pages:
+                quantise(keys)
         del rows
     costly = Sampling(max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, logit_bias=((0, 1),), logprobs=1)
     num_sequences = min(capacity.max_num_seqs, capacity.max_step_tokens)
