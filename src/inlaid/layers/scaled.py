@@ -34,9 +34,8 @@ class Scaled:
     def parts(self) -> tuple[Tensor, Tensor]:
         """The scales broadcast to the values."""
         values, scales = self.values(), self.scales()
-        scales = (
-            torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
-        )  # MXFP8's exponents
+        are_exponents = scales.dtype == torch.uint8  # as in MXFP8
+        scales = torch.exp2(scales.float() - 127) if are_exponents else scales.float()
         if values.dtype != FP8:
             raise ValueError(f"Tensor {self.name!r} has scales, and is {values.dtype}. Only {FP8} is supported.")
         if scales.ndim < values.ndim:
@@ -63,13 +62,17 @@ def check_format(name: str, settings: Mapping[str, Any]) -> None:
 
 def with_scales(readers: Readers, settings: Mapping[str, Any]) -> dict[str, Callable[[], Tensor]]:
     """One reader for each pair of tensors."""
-    blocks = [settings.get("weight_block_size"), *(each.get("block_structure") for each in _weight_schemes(settings))]
+    blocks = [settings.get("weight_block_size"), *map(_block_of, _weight_schemes(settings))]
     pair = partial(Scaled, block=next(filter(None, blocks), None))
     joined = {name: read for name, read in readers.items() if name.rpartition(".")[2] not in STATIC_SCALES}
     for name in list(joined):
         for scales in (name + ending for ending in SCALE_ENDINGS if name + ending in joined):
             joined[name] = pair(name, readers[name], joined.pop(scales))
     return joined
+
+
+def _block_of(scheme: Mapping[str, Any]) -> Sequence[int] | None:
+    return (1, scheme["group_size"]) if (scheme.get("group_size") or 0) > 0 else scheme.get("block_structure")
 
 
 def _weight_schemes(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
