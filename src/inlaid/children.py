@@ -4,12 +4,38 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 CLOSE_SECONDS = 10
 
+Child = tuple[subprocess.Popen[bytes], socket.socket]
+_started_early: dict[str, list[Child]] = {}
 
-def start_child(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+
+@contextmanager
+def starting_early(module: str) -> Iterator[None]:
+    """Start the next child now, so that its imports run beside this process's own."""
+    _started_early[module] = early = [_start(module)]
+    try:
+        yield
+    finally:
+        for process, link in early:
+            link.close()
+            process.kill()
+            process.wait()
+        del _started_early[module]
+
+
+def start_child(module: str) -> Child:
+    try:
+        return _started_early[module].pop()
+    except LookupError:
+        return _start(module)
+
+
+def _start(module: str) -> Child:
     """In a session of its own, a terminal's Ctrl-C doesn't reach it: it ends when the link closes."""
     link, theirs = socket.socketpair()
     path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+from inlaid.children import starting_early
 from inlaid.cli.access_flags import Domains, Folders, access_of
 from inlaid.cli.engine_flags import read_json_flag, with_engine_flags
 from inlaid.gc_pause import gc_paused
@@ -41,13 +42,14 @@ def serve(
     if (split and options["role"]) or (role_options and not split):
         raise typer.BadParameter("--split runs every role, so it goes with --role-options and not with --role.")
     by_role = read_json_flag("role_options", role_options)
-    with gc_paused():
-        from inlaid.server.exchange import Gate
-        from inlaid.server.run import run_server
-        from inlaid.server.service import Service
-        from inlaid.server.split import LocalSplit
+    with starting_early("inlaid.engine_process"):
+        with gc_paused():
+            from inlaid.server.exchange import Gate
+            from inlaid.server.run import run_server
+            from inlaid.server.service import Service
+            from inlaid.server.split import LocalSplit
 
-    access = access_of(allowed_media_domains, allowed_local_media_path, torch_tensors=allow_torch_tensors)
-    name = served_model_name or model
-    load = partial(partial(LocalSplit, by_role=by_role) if split else Service, model, name, access, options)
-    run_server(load, name, host, port, Gate(max_body_mb * 2**20, max_open_requests), api_key, drain_seconds)
+        access = access_of(allowed_media_domains, allowed_local_media_path, torch_tensors=allow_torch_tensors)
+        name = served_model_name or model
+        load = partial(partial(LocalSplit, by_role=by_role) if split else Service, model, name, access, options)
+        run_server(load, name, host, port, Gate(max_body_mb * 2**20, max_open_requests), api_key, drain_seconds)
