@@ -3,6 +3,7 @@ import secrets
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
@@ -10,6 +11,11 @@ if not torch.cuda.is_available():
 os.environ.setdefault("INLAID_HANDOFF_SECRET", secrets.token_hex())
 
 import tiny
+
+QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("long", max_examples=5000, **QUIET)
+settings.register_profile("usual", max_examples=100, derandomize=True, **QUIET)
+settings.load_profile("usual")
 
 
 def pytest_collection_modifyitems(items):

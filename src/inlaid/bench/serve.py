@@ -5,16 +5,12 @@ import base64
 import http.client
 import json
 import multiprocessing
-import os
 import random
 import string
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -25,8 +21,7 @@ import numpy as np
 
 from inlaid.bench.photos import Mixed, Photos
 from inlaid.bench.report import rounded
-from inlaid.bench.shapes import write_qwen2_5_vl_7b
-from inlaid.config import EngineConfig
+from inlaid.bench.server_process import model_or_7b_shape, running_server
 from inlaid.table import markdown_table
 
 LATENCIES = {"first_token": "First token", "gap": "Between tokens", "whole": "Whole request", "health": "/health"}
@@ -67,12 +62,9 @@ def run(
 ) -> ServeReport:
     """With no `model`, the 7B shape. With no `rate`, all the requests arrive at once."""
     report, requests = ServeReport({"photos": Timings(), "mixed": Timings()}), _Requests()
-    with tempfile.TemporaryDirectory() as folder:
-        if model is None:
-            write_qwen2_5_vl_7b(Path(folder))
-            options = {**options, "load_format": "dummy"}
+    with tempfile.TemporaryDirectory() as folder, model_or_7b_shape(model, options) as (model, options):
         context, began = multiprocessing.get_context("spawn"), time.perf_counter()
-        with _server(model or folder, options) as port, ProcessPoolExecutor(1, context) as prober:
+        with running_server(model, options) as (port, _), ProcessPoolExecutor(1, context) as prober:
             report.start = time.perf_counter() - began
             prober.submit(_probe_health, port, flag := Path(folder, "running")).result()  # it has started
             asyncio.run(_load(port, [requests.mixed() for _ in range(min(8, num_requests))], None, Timings()))
@@ -108,26 +100,6 @@ class _Requests:
         content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": max_tokens}
         return json.dumps(body | {"ignore_eos": True, "stream": True}).encode()
-
-
-@contextmanager
-def _server(model: str, options: Mapping[str, Any]) -> Iterator[int]:
-    command = [sys.executable, "-m", "inlaid", "serve", model, "--port", "0"]
-    for name, value in options.items():
-        if value != getattr(EngineConfig, name):
-            flag = name.replace("_", "-")
-            if isinstance(value, bool):
-                command.append(f"--{flag}" if value else f"--no-{flag}")
-            else:
-                command += f"--{flag}", value if isinstance(value, str) else json.dumps(value)
-    environment = {name: value for name, value in os.environ.items() if name != "INLAID_API_KEY"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            if not (process.stdout and (line := process.stdout.readline())):
-                raise ValueError("The server didn't start.")
-            yield int(line.rpartition(":")[2])
-        finally:
-            process.terminate()
 
 
 async def _load(port: int, bodies: Sequence[bytes], rate: float | None, timings: Timings) -> None:

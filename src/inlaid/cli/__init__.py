@@ -9,6 +9,7 @@ from inlaid.cli.ask import ask
 from inlaid.cli.batch import batch
 from inlaid.cli.bench import bench
 from inlaid.cli.serve import serve
+from inlaid.cli.soak import soak
 from inlaid.cli.triton import triton
 from inlaid.cli.verify import verify
 from inlaid.errors import EngineError
@@ -20,6 +21,7 @@ app.command()(serve)
 app.command()(batch)
 app.command()(triton)
 app.command()(verify)
+app.command()(soak)
 app.command()(bench)
 
 

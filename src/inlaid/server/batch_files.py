@@ -7,8 +7,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -37,29 +38,21 @@ def read_lines(path: Path) -> Iterator[Line]:
 class Results:
     def __init__(self, path: Path, input_ids: Collection[str]) -> None:
         """Takes up an earlier run's file: it drops a torn last line, and the errors, whose lines are tried again."""
-        import fcntl
-
         self.done: set[str] = set()
         self.earlier_custom_ids: set[str | int] = set()
         self.num_failed = 0
-        self._file = path.open("a+b")
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"Another run is writing {path}.") from None
-        self._file.seek(0)
-        dropped = {number for number, line in enumerate(self._file, 1) if not self._keep(path, number, line, input_ids)}
-        if dropped:
+        with ExitStack() as unless_kept:
+            self._file: BinaryIO = unless_kept.enter_context(path.open("a+b"))
+            try:
+                _lock(self._file)
+            except BlockingIOError:
+                raise ValueError(f"Another run is writing {path}.") from None
             self._file.seek(0)
-            spare = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-            rewritten = spare.open("wb")
-            fcntl.flock(rewritten, fcntl.LOCK_EX)
-            rewritten.writelines(line for number, line in enumerate(self._file, 1) if number not in dropped)
-            rewritten.flush()
-            os.fsync(rewritten.fileno())
-            spare.replace(path.resolve())
-            self._file.close()
-            self._file = rewritten  # type: ignore[assignment]
+            lines = enumerate(self._file, 1)
+            if dropped := {number for number, line in lines if not self._keep(path, number, line, input_ids)}:
+                self._file = _rewritten(path, self._file, dropped)
+            else:
+                unless_kept.pop_all()
 
     def add(self, line_id: str, custom_id: Any, status: int, body: Any) -> None:
         failure = body.get("error")
@@ -82,8 +75,9 @@ class Results:
             return False
         try:
             result = msgspec.json.decode(line)
-            is_ours, has_failed = re.match(ID_PREFIX, result["id"]), bool(result["error"])
-        except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
+            has_failed = bool(result["error"])
+            is_ours = re.match(ID_PREFIX, result["id"]) and (has_failed or isinstance(result["custom_id"], str | int))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
             is_ours = None
         if not is_ours or not (has_failed or result["id"] in input_ids):
             raise ValueError(f"Line {number} of {path} isn't a result for this input. Choose another output file.")
@@ -91,3 +85,21 @@ class Results:
             self.done.add(result["id"])
             self.earlier_custom_ids.add(result["custom_id"])
         return not has_failed
+
+
+def _lock(file: BinaryIO) -> None:
+    import fcntl  # Windows has none, and the other commands don't need it
+
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _rewritten(path: Path, file: BinaryIO, dropped: Collection[int]) -> BinaryIO:
+    """A copy without those lines takes its place, whole or not at all."""
+    file.seek(0)
+    spare = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    _lock(copy := spare.open("wb"))
+    copy.writelines(line for number, line in enumerate(file, 1) if number not in dropped)
+    copy.flush()
+    os.fsync(copy.fileno())
+    spare.replace(path.resolve())
+    return copy

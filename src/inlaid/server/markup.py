@@ -1,6 +1,7 @@
 """Separates reasoning and tool calls, in Qwen's format, from an answer as it streams."""
 
 import json
+import re
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from inlaid.server.schema import Function
 
 THINK, END_THINK = THINKING_TAGS
 CALL, END_CALL = "<tool_call>", "</tool_call>"
+_CLOSING = re.compile(END_CALL)
 
 
 class MarkupParser:
@@ -20,6 +22,7 @@ class MarkupParser:
         self._state = "reasoning" if is_thinking else "start" if may_think else "content"
         self._held = ""  # it may be the start of a tag, or the blanks before one
         self._follows_tag = is_thinking
+        self._untried = 0  # where, in a call, a closing tag that hasn't been tried may begin
 
     def add(self, text: str, *, is_last: bool) -> dict[str, Any]:
         """A delta of OpenAI's message."""
@@ -45,22 +48,19 @@ class MarkupParser:
 
     def _in_call(self, delta: dict[str, Any], is_last: bool) -> bool:
         # An argument may itself spell the closing tag, so try each.
-        ends = (
-            [at for at in range(len(self._held)) if self._held.startswith(END_CALL, at)]
-            if END_CALL in self._held
-            else []
-        )
+        ends = [match.start() for match in _CLOSING.finditer(self._held, self._untried)]
+        self._untried = max(0, len(self._held) - len(END_CALL) + 1)
         for end in [*ends, *[len(self._held)] * is_last]:
             if function := _function(self._held[:end]):
                 call = {"index": self.num_calls, "id": f"call_{uuid.uuid4().hex}", "type": "function"}
                 delta.setdefault("tool_calls", []).append(call | {"function": function})
                 self.num_calls += 1
-                self._state, self._held = "content", self._held[end + len(END_CALL) :]
+                self._state, self._held, self._untried = "content", self._held[end + len(END_CALL) :], 0
                 return True
         if is_last:  # it is malformed or cut short, and is better seen than lost
             bad, closing, self._held = self._held.partition(END_CALL)
             delta["content"] = delta.get("content", "") + CALL + bad + closing
-            self._state, self._follows_tag = "content", False
+            self._state, self._follows_tag, self._untried = "content", False, 0
         return is_last
 
     def _release_until(self, tag: str, next_state: str, delta: dict[str, Any], field: str, is_last: bool) -> bool:
@@ -85,11 +85,12 @@ def _function(text: str) -> dict[str, str] | None:
     try:
         call = json.loads(text, strict=False)
         arguments = call.get("arguments") or call.get("parameters") or {}
-        spelled = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+        spelled = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         (call["name"] + spelled).encode()  # a name that is text, and no lone surrogate
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
-    return {"name": call["name"], "arguments": spelled}
+    return {"name": call["name"], "arguments": spelled} if call["name"] and isinstance(arguments, dict) else None
 
 
 def call_grammar(functions: Sequence[Function], answer_schema: dict[str, Any] | None = None) -> str:

@@ -2,13 +2,15 @@
 
 import html
 import io
+import threading
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from python_multipart import create_form_parser
+from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
 
 from inlaid.errors import InvalidRequest, brief
 from inlaid.outputs import Segment, Transcription
@@ -64,6 +66,7 @@ def parse_form(content_type: bytes, body: bytes) -> Speech:
 
 def _parts(content_type: bytes, body: bytes) -> list[tuple[str, str | bytes]]:
     found: list[tuple[str, str | bytes]] = []
+    has_ended = threading.Event()
 
     def take(name: bytes | None, content: bytes) -> None:
         if len(found) == MAX_PARTS:
@@ -76,14 +79,17 @@ def _parts(content_type: bytes, body: bytes) -> list[tuple[str, str | bytes]]:
         memory.close()  # the parser is a cycle, and mustn't keep the recording
 
     try:
-        parser = create_form_parser(
-            {"Content-Type": content_type},
+        parser = FormParser(
+            "multipart/form-data",
             lambda field: take(field.field_name, field.value or b""),
             take_file,
+            on_end=has_ended.set,
+            boundary=parse_options_header(content_type)[1].get(b"boundary"),
             config={"MAX_MEMORY_FILE_SIZE": len(body)},
         )
         parser.write(body)
-        parser.finalize()
+        if not has_ended.is_set():  # the parser would drop the last part, and say nothing
+            raise InvalidRequest("The form is cut short: it has no closing boundary.")
         return found.copy()
     except (FormParserError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"The form can't be read: {error}") from None
