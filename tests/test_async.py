@@ -13,7 +13,7 @@ from PIL import Image
 from tiny import picture
 
 from inlaid import AsyncLLM, EngineError, InvalidRequest, SamplingParams, Video
-from inlaid.inputs import items
+from inlaid.inputs import media as loading
 from inlaid.inputs.snapshot import snapshot
 
 LONG = SamplingParams(max_tokens=1000, ignore_eos=True)
@@ -85,8 +85,8 @@ def test_leaving_a_stream_frees_its_request(llm, how):
 
 
 def test_an_image_that_is_slow_to_decode_holds_up_nobody(llm, qwen_vl, monkeypatch):
-    barrier, decode = threading.Event(), items.decode_image
-    monkeypatch.setattr(items, "decode_image", lambda image: barrier.wait(60) and decode(image))
+    barrier, decode = threading.Event(), loading.decode_image
+    monkeypatch.setattr(loading, "decode_image", lambda image: barrier.wait(60) and decode(image))
 
     async def main():
         held = asyncio.create_task(collect(llm.generate(qwen_vl.prompt(picture(0)), SamplingParams(), "held")))
@@ -101,8 +101,8 @@ def test_an_image_that_is_slow_to_decode_holds_up_nobody(llm, qwen_vl, monkeypat
 
 
 def test_slow_downloads_hold_up_nobody(llm, qwen_vl, monkeypatch):
-    barrier, read = threading.Event(), items.read_source
-    monkeypatch.setattr(items, "read_source", lambda *arguments: barrier.wait(60) and read(*arguments))
+    barrier, read = threading.Event(), loading.read_source
+    monkeypatch.setattr(loading, "read_source", lambda *arguments: barrier.wait(60) and read(*arguments))
 
     async def main():
         slow = qwen_vl.prompt(PHOTOS / "coffee.jpg")

@@ -24,7 +24,7 @@ LIMITS += ["--max-image-pixels", 10**6, "--max-video-seconds", 3, "--mm-processo
 # A file with a stage's name holds its next call. The collector is off, and a signal counts the live items.
 WATCH = """
 import gc, pathlib, signal, time
-from inlaid.inputs import chat, items, tokenizer
+from inlaid.inputs import chat, media, tokenizer
 from inlaid.server import schema
 from inlaid import grammar, prompt
 folder = pathlib.Path({folder!r})
@@ -42,8 +42,8 @@ def hold(owner, name):
         return work(*arguments, **options)
     setattr(owner, name, held)
 
-for owner, name in [(schema, "decode_json"), (chat.ChatTemplate, "render"), (items, "read_source"),
-                    (items, "decode_image"), (tokenizer.PromptTokenizer, "encode"), (grammar.Grammars, "guides")]:
+for owner, name in [(schema, "decode_json"), (chat.ChatTemplate, "render"), (media, "read_source"),
+                    (media, "decode_image"), (tokenizer.PromptTokenizer, "encode"), (grammar.Grammars, "guides")]:
     hold(owner, name)
 def count(*_):
     kinds = [type(each) for each in gc.get_objects()]
@@ -229,7 +229,7 @@ def test_a_start_that_fails_says_why(server, llama):
 
 
 def test_verify_over_http_finds_a_server_that_misreads(families):
-    naive = "from inlaid.inputs import items\nitems.decode_image = lambda image: image.convert('RGB')"
+    naive = "from inlaid.inputs import media\nmedia.decode_image = lambda image: image.convert('RGB')"
     with Server(families("smolvlm").folder, before=naive, key="k") as server:
         done = CliRunner().invoke(app, ["verify", "tiny", "--url", f"{server.url}/v1", "--api-key", "k"])
     results = {

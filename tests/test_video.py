@@ -28,7 +28,8 @@ from tiny import REFERENCE_KEEPS_TIME, clip, picture
 
 from inlaid import Image as Part
 from inlaid import InvalidRequest, Video
-from inlaid.inputs import clips, items
+from inlaid.inputs import clips
+from inlaid.inputs import media as loading
 from inlaid.inputs.clips import VideoFile
 from inlaid.models.smolvlm_readers import in_words
 from inlaid.prompt import Modality
@@ -245,7 +246,7 @@ def test_sampling_sizes_and_tokens_are_those_of_transformers_processors(video_fa
     expected = [line for line in lines if line["family"] == video_family.name][index]
     (source, options), rig = video_reference.CASES[index], Rig(video_family, enforce_eager=True, kv_cache_tokens=4096)
     video = Video(video_reference.make_frames(*source), frame_rate=source[1])
-    rig.intake._max_model_len = 10**6  # it isn't run
+    rig.intake._room.max_model_len = 10**6  # it isn't run
     prompt = rig.intake.from_prompt(video_family.prompt("See ", video, "What?", mm_processor_kwargs=options))
     ours = video_reference.summarise(prompt.token_ids, rig.model.pixel_values(slices(prompt)).cpu())
     assert (ours["tokens"], ours["size"]) == (expected["tokens"], expected["size"])
@@ -279,7 +280,7 @@ def test_a_follow_up_decodes_and_encodes_nothing(qwen_vl, monkeypatch, tmp_path)
     expected = plain_rig(qwen_vl).run(qwen_vl.prompt("Now ", *media, "Second?"), every_logprob())
     calls = count_encodings(rig.model)
     with monkeypatch.context() as patch:
-        patch.setattr(items, "open_image", None)
+        patch.setattr(loading, "open_image", None)
         patch.setattr(clips, "open_track", None)
         assert_same(rig.run(qwen_vl.prompt("Now ", *media, "Second?"), every_logprob()), expected)
         assert not calls
@@ -297,7 +298,7 @@ def test_remembered_files_stay_within_their_memory(qwen_vl):
     for seed in range(20):
         picture(seed).save(file := io.BytesIO(), "PNG")
         intake.from_prompt(qwen_vl.prompt(file.getvalue()))
-    assert len(intake._loader._memo._entries) == 50_000 // (84 * 56 * 3 + 1024)
+    assert len(intake._loader._media._memo._entries) == 50_000 // (84 * 56 * 3 + 1024)
 
 
 def test_bad_videos_are_refused_by_name(qwen_vl, tmp_path):

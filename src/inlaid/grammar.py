@@ -61,7 +61,8 @@ class Guide:
 
 class Grammars:
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer.backend_tokenizer, vocab_size, list(eos_ids)
+        self._tokenizer, self._eos_ids = tokenizer.backend_tokenizer, list(eos_ids)
+        self._vocab_size = max(vocab_size, self._tokenizer.get_vocab_size())
         self._opening, self._closing = map(self._tokenizer.token_to_id, THINKING_TAGS)
         self._lock = threading.Lock()
 
@@ -97,7 +98,7 @@ class Grammars:
         """int32 [guides, vocabulary / 32]: a bit for each token that is allowed."""
         from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
-        masks = allocate_token_bitmask(len(guides), self._vocabulary.vocab_size)
+        masks = allocate_token_bitmask(len(guides), self._vocab_size)
         if active := [(guide.matcher, row) for row, guide in enumerate(guides) if guide.starts_after is None]:
             fill_next_token_bitmask_par(self._workers, active, masks)
         return masks
@@ -106,10 +107,9 @@ class Grammars:
     def _vocabulary(self) -> Any:
         from llguidance import LLTokenizer
 
-        size = max(self._vocab_size, self._tokenizer.get_vocab_size())
         try:
             return LLTokenizer(
-                _with_plain_tags(self._tokenizer.to_str()), n_vocab=size, eos_token=self._eos_ids or None
+                _with_plain_tags(self._tokenizer.to_str()), n_vocab=self._vocab_size, eos_token=self._eos_ids or None
             )
         except ValueError as error:
             raise InvalidRequest(f"This model's tokenizer doesn't allow structured output: {error}") from error

@@ -17,7 +17,7 @@ from inlaid.disaggregated_params import DisaggregatedParams
 from inlaid.errors import EngineError, InvalidRequest
 from inlaid.frontend import Frontend, checked_copy
 from inlaid.inputs.forms import as_items
-from inlaid.inputs.intake import NUM_DECODERS
+from inlaid.inputs.loader import NUM_DECODERS
 from inlaid.inputs.snapshot import snapshot, wait_for_callers_stream
 from inlaid.outputs import Transcription
 from inlaid.prompt import Prompt

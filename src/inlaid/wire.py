@@ -1,5 +1,6 @@
 """Messages between processes: MessagePack, with arrays beside it so that they are never copied. Nothing is pickled."""
 
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -45,6 +46,15 @@ def receive(link: socket.socket) -> Any:
 
     [length] = _LENGTH.unpack(_fill(link, np.empty(_LENGTH.size, np.uint8)).data)
     return msgspec.msgpack.decode(_fill(link, np.empty(length, np.uint8)).data, ext_hook=next_array)
+
+
+def has_closed(link: socket.socket) -> bool:
+    """For a link on which nothing is due, so that all there can be to read is its end."""
+    if link.fileno() < 0:
+        return True
+    poller = select.poll()
+    poller.register(link, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 def receive_bytes(link: socket.socket, count: int) -> bytes:

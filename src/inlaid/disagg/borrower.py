@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import threading
 import time
 from collections import defaultdict
@@ -105,7 +104,8 @@ class Borrower:
     def _take_idle(self, address: Address) -> Channel | None:
         with self._lock:
             for other, idle in list(self._idle.items()):
-                for channel in [each for each in idle if _has_closed(each)]:  # its buffer would outlive its worker
+                # Their buffers would outlive their workers.
+                for channel in [each for each in idle if wire.has_closed(each.link)]:
                     idle.remove(channel)
                     channel.close()
                 if not idle:
@@ -136,9 +136,3 @@ class Borrower:
 
 def _unreadable(address: Address, reason: str) -> EngineError:
     return EngineError(f"The worker at {address.host} that holds the hand-off can't be read: {reason}.")
-
-
-def _has_closed(channel: Channel) -> bool:
-    poller = select.poll()
-    poller.register(channel.link, select.POLLIN)
-    return bool(poller.poll(0))

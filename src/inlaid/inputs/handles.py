@@ -1,15 +1,33 @@
 """What the intake does with a hand-off."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from inlaid.config import EngineConfig
 from inlaid.disagg.messages import EncodedItem
+from inlaid.disaggregated_params import CONTEXT_ONLY, GENERATION_ONLY, DisaggregatedParams
 from inlaid.errors import InvalidRequest
 from inlaid.inputs.forms import Part
 from inlaid.inputs.items import Item
 from inlaid.prompt import Prompt
+
+
+def checked_handoff(handoff: Any, config: EngineConfig) -> DisaggregatedParams:
+    if handoff is None:
+        return DisaggregatedParams()
+    if not isinstance(handoff, DisaggregatedParams):
+        raise InvalidRequest(f"disaggregated_params must be a DisaggregatedParams, not {type(handoff).__name__}.")
+    handoff = replace(handoff)  # its fields may have been set since it was checked
+    if config.role == "encoder" and (handoff.holds_a_lease or handoff.request_type == GENERATION_ONLY):
+        raise InvalidRequest("An encoder is the first worker of a split, and takes no hand-off.")
+    if (handoff.opaque_state or handoff.first_gen_tokens) and handoff.request_type != GENERATION_ONLY:
+        raise InvalidRequest(f"This hand-off has been prefilled, so its request_type must be {GENERATION_ONLY}.")
+    if handoff.request_type in (CONTEXT_ONLY, GENERATION_ONLY) and config.tensor_parallel_size > 1:
+        raise InvalidRequest(f"A tensor-parallel worker can't hand pages over, as {handoff.request_type} needs.")
+    return handoff
 
 
 def with_stand_ins(prompt: Mapping[str, Any], encoded: Sequence[EncodedItem]) -> Mapping[str, Any]:

@@ -42,10 +42,8 @@ class RequestFactory:
         forbidden = {*generation_config.get("suppress_tokens", ())} - {*tasks}
         self._forbidden = {token: -math.inf for token in forbidden if 0 <= token < vocab_size}
         self._never_first = tuple(n for n in generation_config.get("begin_suppress_tokens", ()) if 0 <= n < vocab_size)
-        self._eos_ids, self.grammars = (
-            checkpoint.eos_ids,
-            Grammars(checkpoint.tokenizer, vocab_size, checkpoint.eos_ids),
-        )
+        self._eos_ids = checkpoint.eos_ids
+        self.grammars = Grammars(checkpoint.tokenizer, vocab_size, checkpoint.eos_ids)
 
     def make(
         self, prompt: Prompt, params: SamplingParams, request_ids: Sequence[int], name: str, spare_seed: int

@@ -85,9 +85,8 @@ def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> Tiling | No
         return None
     if is_large:
         return LARGE._replace(num_stages=4) if is_fp8 and matrix.activation == SWIGLU else LARGE
-    if most_rows in FEW_ROWS and not (
-        is_fixed and is_fp8
-    ):  # these use other instructions, which round FP8 sums otherwise
+    # These tilings use other instructions, which round FP8 sums otherwise.
+    if most_rows in FEW_ROWS and not (is_fixed and is_fp8):
         return FEW_ROWS[most_rows][num_columns > 4096]
 
     def count_waves(tiling: Tiling) -> int:

@@ -217,9 +217,8 @@ def paged_attention_kernel(
             all_weighted, all_total = weighted, total
 
     if partials is None:
-        attended = (
-            all_weighted * SHRINK * (1 / tl.maximum(all_total, 1e-9))[:, None]
-        )  # the total is 0 if nothing was seen
+        # The total is 0 if nothing was seen.
+        attended = all_weighted * SHRINK * (1 / tl.maximum(all_total, 1e-9))[:, None]
         tl.store(out + (rows * Q_HEADS + heads)[:, None] * HEAD_SIZE + channels, attended, live)
 
 

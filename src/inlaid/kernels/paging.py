@@ -86,9 +86,8 @@ PagedPlan = Tiles | list[Group]
 def tile_arrays(runs: Sequences | CrossRuns, fixed: FixedTiles | None = None) -> dict[str, np.ndarray]:
     """The arrays that `plan` needs on the device, beside `pages`."""
     (starts, lengths, page_offsets), tile_size = runs[:3], fixed.size if fixed else QUERY_TILE
-    if len(lengths) == lengths.sum() and (
-        not fixed or fixed.num_tiles == len(lengths)
-    ):  # decoding, and so the host's pace
+    # Decoding, which sets the host's pace, has a short cut.
+    if len(lengths) == lengths.sum() and (not fixed or fixed.num_tiles == len(lengths)):
         tiles = np.array((np.arange(len(lengths)), lengths, starts, page_offsets)).T
         return {"decode": tiles, "prefill": tiles[:0]}
     owner, offset = cut_into_tiles(lengths, tile_size)

@@ -28,11 +28,8 @@ class Model(ABC):
         self.max_positions: int = config.max_position_embeddings
         self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         num_kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        self.cache_shape = (
-            config.num_hidden_layers,
-            2 * weights.shard.kv_heads(num_kv_heads),
-            self.head_size,
-        )  # for a token
+        # For a token: layers, heads of keys and of values, and a head's size.
+        self.cache_shape = config.num_hidden_layers, 2 * weights.shard.kv_heads(num_kv_heads), self.head_size
         self.num_cross_layers = 0  # they have the same heads, and borrow the other layers' room
         self.row_width = self.hidden_size  # of `Batch.inputs`; a tower may add features
         self.attached = {name: encoder_class(checkpoint) for name, encoder_class in self.encoders.items()}

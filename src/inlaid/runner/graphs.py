@@ -35,10 +35,8 @@ class DecodeGraphs:
             if size <= max_rows
         ]
         self._builder, self._model, self._page_size = builder, model, capacity.page_size
-        pool, shapes = (
-            GraphPool(),
-            sorted(self._by_row + self._shared, reverse=True),
-        )  # the rest fit in the first's room
+        pool = GraphPool()
+        shapes = sorted(self._by_row + self._shared, reverse=True)  # the rest fit in the first's room
         self._replays = {shape: pool.capture(partial(model.forward, builder.build([], *shape))) for shape in shapes}
 
     def shape_for(self, chunks: Sequence[Chunk]) -> Shape | None:

@@ -62,9 +62,8 @@ class MediaStore:
     def encode(self, items: Sequence[Media], pages: CrossPages) -> dict[bytes, str]:
         """Returns, by key, why any failed."""
         failures = encode_apart(items, partial(self._keep, pages), one_by_one=self._one_by_one)
-        for key in (
-            failures.keys() & pages.keys()
-        ):  # the step still runs, and a NaN would spread to rows that others share
+        # The step still runs, and a NaN would spread to rows that others share.
+        for key in failures.keys() & pages.keys():
             self._cache.clear(pages[key])
         return failures
 

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from inlaid.server import schema
 from inlaid.server.backend import CHAT, COMPLETIONS, TOKENIZE, Backend
 from inlaid.server.exchange import Exchange, Gate, json_response
-from inlaid.server.service import problem
+from inlaid.server.problems import problem
 from inlaid.server.speech import TASK_OF_ROUTE, Speech
 
 BODIES: dict[str, type] = {CHAT: schema.Chat, COMPLETIONS: schema.Completion, TOKENIZE: schema.Tokenize}

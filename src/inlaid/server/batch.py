@@ -14,8 +14,9 @@ from tqdm.auto import tqdm
 from inlaid.errors import InvalidRequest, brief
 from inlaid.server.backend import CHAT, COMPLETIONS
 from inlaid.server.batch_files import Line, Results, read_lines
+from inlaid.server.problems import error_reply
 from inlaid.server.schema import decode_json
-from inlaid.server.service import Service, error_reply
+from inlaid.server.service import Service
 
 
 def run_batch(load: Callable[[], Service], source: Path, target: Path, max_open: int) -> None:

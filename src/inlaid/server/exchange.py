@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from inlaid.server.backend import Backend
-from inlaid.server.service import error_reply, problem
+from inlaid.server.problems import error_reply, problem
 
 BODY_PAUSE_SECONDS = 60
 STREAM_HEADERS = [
@@ -50,9 +50,8 @@ class Exchange(Response):
                 return await bodies[0](scope, receive, send)
             tasks = [asyncio.ensure_future(each) for each in (self._answer(bodies, scope, receive, send), receive())]
             try:
-                await asyncio.wait(
-                    tasks, return_when=asyncio.FIRST_COMPLETED
-                )  # all that can be received now is a disconnect
+                # All that can be received now is a disconnect.
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 for task in tasks:
                     task.cancel()

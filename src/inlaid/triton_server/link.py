@@ -7,7 +7,6 @@ name is a Python model, and the first to load starts the one process that holds 
 import contextlib
 import hashlib
 import os
-import select
 import socket
 import struct
 import subprocess
@@ -43,11 +42,7 @@ class Hold:
 
     @property
     def is_alive(self) -> bool:
-        if self._link.fileno() < 0:
-            return False
-        poller = select.poll()
-        poller.register(self._link, select.POLLIN)
-        return not poller.poll(0)
+        return not wire.has_closed(self._link)
 
     def connect(self) -> socket.socket:
         with contextlib.ExitStack() as on_failure:

@@ -1,0 +1,180 @@
+"""Reads what a body asks for, as prompts to build, sampling parameters and a reply to fill."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inlaid.config import Access
+from inlaid.detokenizer import Vocabulary
+from inlaid.disaggregated_params import CONTEXT_ONLY, DisaggregatedParams
+from inlaid.errors import InvalidRequest, Naming, brief
+from inlaid.grammar import THINKING_TAGS, Grammars
+from inlaid.inputs.intake import Intake
+from inlaid.inputs.payloads import read_tensor
+from inlaid.outputs import RequestOutput
+from inlaid.prompt import Prompt
+from inlaid.sampling_params import SamplingParams
+from inlaid.server import schema
+from inlaid.server.markup import END_CALL, MarkupParser, call_grammar
+from inlaid.server.problems import UnknownModel
+from inlaid.server.replies import ChatReply, CompletionReply, Json, Reply
+
+
+class Job(NamedTuple):
+    body: schema.Generation
+    builders: list[Callable[[], Prompt]]  # emptied when it starts, since they hold the request's media
+    params: SamplingParams
+    reply: Reply
+
+
+class Planner:
+    def __init__(
+        self, name: str, intake: Intake, vocabulary: Vocabulary, grammars: Grammars, role: str | None, access: Access
+    ) -> None:
+        self._name, self._intake, self._vocabulary, self._grammars = name, intake, vocabulary, grammars
+        self._role, self._allow_torch, self._spell = role, access.torch_tensors, cache(vocabulary.spell)
+        self._may_think = THINKING_TAGS[0] in vocabulary.added_spellings
+
+    def chat(self, raw: Any) -> Job:
+        body = self._parse(schema.Chat, raw)
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.")
+        functions, structure = _callable_functions(body), _structure(body)
+        own: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
+        if body.max_completion_tokens is not None:
+            own["max_tokens"] = body.max_completion_tokens
+        if functions and body.tool_choice != "auto":
+            structure = {"grammar": call_grammar(functions)}
+        elif functions and structure and body.response_format:
+            structure = {"grammar": call_grammar(functions, structure.get("json", {"type": "object"}))}
+        elif functions and not body.parallel_tool_calls:
+            own["stop"] = [*_stops(body), END_CALL]
+        reply = ChatReply(
+            self._name, body.top_logprobs, self._vocabulary.bytes_of, partial(self._parser, bool(functions))
+        )
+        build = partial(self._conversation(body), handoff=self._handoff(body, 1))
+        build = partial(_noting_spans, build, reply, body.return_spans)
+        return Job(body.model_copy(update={"messages": []}), [build], _params(body, structure, **own), reply)
+
+    def completion(self, raw: Any) -> Job:
+        body = self._parse(schema.Completion, raw)
+        if bool(body.prompt) == bool(body.prompt_embeds):
+            raise InvalidRequest("A completion needs exactly one of prompt and prompt_embeds, and not an empty one.")
+        given: Any = body.prompt or body.prompt_embeds
+        given = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        if len(given) * body.n > schema.MAX_ANSWERS:
+            raise InvalidRequest(
+                f"{len(given)} prompts with n of {body.n} pass the limit of {schema.MAX_ANSWERS} answers."
+            )
+        if body.prompt_embeds:
+            with Naming("prompt_embeds"):
+                prompts = [{"prompt_embeds": read_tensor(each, allow_torch=self._allow_torch)} for each in given]
+        else:
+            prompts = [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in given]
+        echoes = [self._text_of(prompt) for prompt in prompts] if body.echo else None
+        count = sum(map(len, given)) * body.n * (body.logprobs + 1) if echoes and body.logprobs is not None else 0
+        if count > schema.MAX_ECHOED_LOGPROBS:
+            raise InvalidRequest(f"echo could give {count} logprobs, and the limit is {schema.MAX_ECHOED_LOGPROBS}.")
+        only_echoes = body.echo and body.max_tokens == 0  # the usual way to score a prompt
+        reply = CompletionReply(self._name, self._spell, echoes, only_echoes=only_echoes)
+        if only_echoes:
+            body.max_tokens = 1
+        shared = {"cache_salt": body.cache_salt, "mm_processor_kwargs": body.mm_processor_kwargs}
+        handoff = self._handoff(body, len(prompts))
+        builders: list[Callable[[], Prompt]] = [
+            partial(self._intake.from_prompt, prompt | shared, handoff) for prompt in prompts
+        ]
+        builders[0] = partial(_noting_spans, builders[0], reply, body.return_spans)
+        params = _params(
+            body, _structure(body), logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
+        )
+        return Job(body.model_copy(update={"prompt": None, "prompt_embeds": None}), builders, params, reply)
+
+    def tokenize(self, raw: Any) -> Callable[[], Prompt]:
+        body = self._parse(schema.Tokenize, raw)
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequest("/tokenize needs exactly one of prompt and messages.")
+        return self._conversation(body) if body.prompt is None else partial(self._intake.from_prompt, body.prompt)
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, "", self._name):
+            raise UnknownModel(f"The model {brief(name)} isn't served here. This server has {self._name!r}.")
+
+    def _parse(self, kind: type[schema.Kind], raw: Any) -> schema.Kind:
+        body = schema.parse(kind, raw)
+        self.check_model(body.model)
+        return body
+
+    def _handoff(self, body: schema.Generation, num_prompts: int) -> DisaggregatedParams | None:
+        given = body.disaggregated_params
+        handoff = None if given is None else DisaggregatedParams.from_dict(given)
+        hands_off = self._role == "encoder" or (handoff and handoff.request_type == CONTEXT_ONLY)
+        if hands_off and body.stream:
+            raise InvalidRequest("A reply that carries a hand-off can't be streamed.")
+        if (hands_off or handoff) and num_prompts > 1:
+            raise InvalidRequest("A hand-off is for one prompt, and this request has several.")
+        return handoff
+
+    def _parser(self, may_call: bool, output: RequestOutput) -> MarkupParser:
+        is_thinking = self._grammars.is_thinking(np.array(output.prompt_token_ids[-8:]))
+        return MarkupParser(may_think=self._may_think, is_thinking=is_thinking, may_call=may_call)
+
+    def _conversation(self, body: schema.Conversation) -> Callable[..., Prompt]:
+        flags = body.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        return partial(
+            self._intake.from_chat,
+            body.messages,
+            mm_processor_kwargs=body.mm_processor_kwargs,
+            chat_template_kwargs=(body.chat_template_kwargs or {}) | flags,
+            tools=[tool.model_dump(exclude_unset=True) for tool in body.tools or ()],
+            cache_salt=body.cache_salt,
+        )
+
+    def _text_of(self, prompt: Mapping[str, Any]) -> str:
+        if "prompt_embeds" in prompt:
+            raise InvalidRequest("echo needs a prompt of text or ids.")
+        return prompt.get("prompt") or self._vocabulary.decode(self._intake.from_prompt(prompt).token_ids.tolist())
+
+
+def _callable_functions(body: schema.Chat) -> list[schema.Function]:
+    choice, functions = body.tool_choice, [tool.function for tool in body.tools or ()]
+    if isinstance(choice, schema.Tool):
+        functions = [each for each in functions if each.name == choice.function.name]
+    if choice not in ("none", "auto") and not functions:
+        raise InvalidRequest("tool_choice asks for a function that isn't among the tools.")
+    return [] if choice == "none" else functions
+
+
+def _structure(body: schema.Generation) -> Json | None:
+    if (shape := body.response_format) is None or shape.type == "text":
+        return body.structured_outputs
+    if body.structured_outputs is not None:
+        raise InvalidRequest("Only one of response_format and structured_outputs can hold.")
+    if shape.type == "json_object":
+        return {"json_object": True}
+    if shape.json_schema is None:
+        raise InvalidRequest("A response_format of the type json_schema needs its json_schema.")
+    return {"json": shape.json_schema.schema_}
+
+
+def _stops(body: schema.Generation) -> list[str]:
+    return [] if not body.stop else [body.stop] if isinstance(body.stop, str) else body.stop
+
+
+def _params(body: schema.Generation, structure: Json | None, **own: Any) -> SamplingParams:
+    fields: Json = {name: getattr(body, name) for name in schema.Sampled.model_fields}
+    fields["stop"], fields["structured_outputs"] = _stops(body) or None, structure
+    return SamplingParams(**fields | own)
+
+
+def spans_of(prompt: Prompt) -> list[Json]:
+    return [{"start": span.start, "length": span.length, "modality": span.media.label} for span in prompt.places]
+
+
+def _noting_spans(build: Callable[[], Prompt], reply: Reply, is_wanted: bool) -> Prompt:
+    prompt = build()
+    if is_wanted:
+        reply.extras["spans"] = spans_of(prompt)
+    return prompt
