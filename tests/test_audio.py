@@ -85,6 +85,14 @@ def test_tags_and_padding_are_not_sound():
     assert len(read(mp3 + mp3)) / 16000 == pytest.approx(4, abs=0.15)
 
 
+def test_a_partial_last_frame_and_a_broadcasts_glitch_cost_only_themselves():
+    assert_is_the_tone(read(write_sound(tone(2, 48000), 48000, "ac3", "ac3")[:-100]), slack=0.1)
+    broadcast = bytearray(write_sound(tone(2, 48000), 48000, "mpegts", "ac3"))
+    at = len(broadcast) * 9 // 10 // 188 * 188
+    del broadcast[at : at + 2 * 188]
+    assert_is_the_tone(read(bytes(broadcast)), slack=0.2)
+
+
 @pytest.mark.parametrize("rate", [8000, 16000, 48000])
 def test_one_sample(rate):
     assert 1 <= len(read(write_sound(np.float32([0.5]), rate))) <= 2

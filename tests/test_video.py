@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -382,10 +384,12 @@ def test_a_repeated_stamp_costs_only_its_own_frame():
     assert times_read(file.getvalue(), [0.8, 6, 9])[0] == pytest.approx([0.8, 5, 9], abs=CLOSE)
 
 
-def test_joined_recordings_play_one_after_the_other():
-    halves = (
-        write_clip(steady(2), "mpegts", draw=lambda time, start=start: clock_face(start + time)) for start in (0, 2)
-    )
+@pytest.mark.parametrize("clock", [0, 3600])
+def test_joined_recordings_play_one_after_the_other(clock):
+    halves = [
+        write_clip(steady(2), "mpegts"),
+        write_clip(steady(2, start=clock), "mpegts", draw=lambda time: clock_face(2 + time - clock)),
+    ]
     assert times_read(b"".join(halves), [1, 3])[0] == pytest.approx([1, 3], abs=CLOSE)
 
 
@@ -395,6 +399,45 @@ def test_a_file_that_stops_short_of_its_stated_length_is_refused(container):
     assert VideoFile(io.BytesIO(content)).num_frames == 200
     with pytest.raises(InvalidRequest, match="truncated"):
         VideoFile(io.BytesIO(content[: len(content) // 2]))
+
+
+def test_an_mp4_that_is_cut_between_two_packets_is_refused(tmp_path):
+    whole = io.BytesIO(write_clip(steady(8), bf=0))
+    with (
+        av.open(whole) as source,
+        av.open(path := tmp_path / "a.mp4", "w", options={"movflags": "faststart"}) as output,
+    ):
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in list(source.demux(video=0))[:-1]:
+            packet.stream = stream
+            output.mux(packet)
+    with av.open(path) as saved:
+        cut = list(saved.demux(video=0))[100].pos
+    with pytest.raises(InvalidRequest, match="truncated"):
+        VideoFile(io.BytesIO(path.read_bytes()[:cut]))
+
+
+def test_a_frame_of_another_shape_is_not_squashed(qwen_vl):
+    frames = [Image.new("RGB", size, "white") for size in ((112, 56), (56, 56))]
+    [media] = slices(Rig(qwen_vl).intake.from_prompt(qwen_vl.prompt(Video(frames))))
+    is_white = media.data[:, 10, :, 0] > 128
+    assert is_white.mean(1).tolist() == pytest.approx([1, 0.5], abs=0.03) and not is_white[1, [0, -1]].any()
+
+
+@pytest.mark.parametrize(
+    ("saved", "num_frames", "size"),
+    [
+        ({"num_frames": 2}, 2, (56, 56)),
+        ({"max_pixels": 784, "size": {"shortest_edge": 3136, "longest_edge": 10**6}}, 16, (28, 28)),
+        ({"cap_pixels_per_frame": True, "max_video_tokens": 9}, 16, (28, 28)),
+    ],
+    ids=str,
+)
+def test_a_fine_tunes_saved_settings_hold(qwen_vl, tmp_path, saved, num_frames, size):
+    shutil.copytree(qwen_vl.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "video_preprocessor_config.json").write_text(json.dumps(qwen_vl.checkpoint.video_settings | saved))
+    prompt = Rig(replace(qwen_vl, folder=tmp_path)).intake.from_prompt(qwen_vl.prompt(Video(write_clip(steady(8)))))
+    assert np.concatenate([media.data for media in slices(prompt)]).shape[:3] == (num_frames, *size)
 
 
 def test_float_frames_share_one_scale_and_may_be_both_spaced_and_thinned(qwen_vl):

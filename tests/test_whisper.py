@@ -1,6 +1,7 @@
 """Whisper against transformers, and transcription of any length."""
 
 import asyncio
+import shutil
 from concurrent.futures import Future
 from contextlib import aclosing
 from itertools import pairwise
@@ -23,13 +24,15 @@ from harness import (
     wait_until_idle,
 )  # fmt: skip
 from test_audio import read
-from tiny import reference_logprobs
+from tiny import edit_json, reference_logprobs
 from typer.testing import CliRunner
 
 from inlaid import LLM, AsyncLLM, Audio, CompletionOutput, InvalidRequest, SamplingParams
 from inlaid.cli import app
 from inlaid.config import Access, EngineConfig
+from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.whisper import WhisperAudio
+from inlaid.models.whisper_tokens import WhisperTokens
 from inlaid.transcriber import SpeechOptions, Transcriber
 from inlaid.verify.checks import verify
 from inlaid.verify.reference_inputs import reference_inputs
@@ -215,3 +218,19 @@ def test_real_speech_after_a_pause_or_a_quiet_opening(real):
 def test_ask_transcribes():
     done = CliRunner().invoke(app, ["ask", str(shared("media/jfk.flac")), "--model", REAL])
     assert done.exit_code == 0 and "my fellow Americans" in done.stdout
+
+
+def test_a_fine_tunes_language_and_added_words_count(whisper, tmp_path):
+    shutil.copytree(whisper.folder, tmp_path, dirs_exist_ok=True)
+    tokenizer, languages = whisper.checkpoint.load_tokenizer(), WhisperTokens(whisper.checkpoint).languages
+    first_stamp, code = tokenizer.convert_tokens_to_ids("<|notimestamps|>") + 1, [*languages][-1]
+    last_stamp = first_stamp + whisper.checkpoint.config.max_source_positions
+    tokenizer.add_tokens([*(f"<|{number}|>" for number in range(len(tokenizer), last_stamp + 1)), "Inlaid"])
+    tokenizer.save_pretrained(tmp_path)
+    word = tokenizer.convert_tokens_to_ids("Inlaid")
+    for saved in ({"forced_decoder_ids": [[1, languages[code]]]}, {"forced_decoder_ids": None, "language": code}):
+        edit_json(tmp_path / "generation_config.json", **saved)
+        assert (tokens := WhisperTokens(Checkpoint(tmp_path))).own_language == code
+    assert tokens.phrases([first_stamp, word, first_stamp + 5])[0] == [(0, 0.1, [word])]
+    assert tokens.text([word, last_stamp]) == "Inlaid"
+    assert WhisperTokens(whisper.checkpoint).own_language == ""

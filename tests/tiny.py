@@ -215,8 +215,9 @@ def make(name, folder):
     if images:
         images.save_pretrained(folder)
     if name == "smolvlm2":
-        sampling = {"fps": 1, "max_frames": 16, "video_size": {"longest_edge": 56}}
-        edit_json(folder / "preprocessor_config.json", video_sampling=sampling)
+        sampling = {"fps": 1, "max_frames": 16, "video_size": {"longest_edge": 40}}  # `size` overrides that last one
+        shutil.copyfile(folder / "preprocessor_config.json", own := folder / "video_preprocessor_config.json")
+        edit_json(own, video_sampling=sampling, size={"longest_edge": 56})
     if name.startswith("qwen3_vl"):
         settings = {
             "size": {"shortest_edge": 784, "longest_edge": 784 * 128},

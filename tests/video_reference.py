@@ -34,7 +34,6 @@ def summarise(token_ids, pixel_values):
 def make_processor(family):
     settings = {name: value for name, value in family.checkpoint.video_settings.items() if "processor" not in name}
     if family.name == "smolvlm2":
-        del settings["size"]
         images = transformers.SmolVLMImageProcessorPil.from_pretrained(family.folder)
         return transformers.SmolVLMProcessor(
             images, family.tokenizer, transformers.SmolVLMVideoProcessor(**settings), 16

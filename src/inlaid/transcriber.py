@@ -84,7 +84,7 @@ class _Job:
         if not isinstance(options.prompt, str | None):
             raise InvalidRequest(f"prompt must be a string, not {type(options.prompt).__name__}.")
         check_boolean("timestamps", options.timestamps)
-        self.language = "" if tokens.languages else "en"
+        self.language = tokens.own_language
         if options.language is not None:
             self.language = tokens.language_code(options.language)
         self._tokens, self._options, self._submit = tokens, options, submit

@@ -16,6 +16,7 @@ from inlaid.inputs.images import check_pixels, decode_image, has_open_scale
 INDEXED_FORMATS = ("mov", "matroska")  # their packets carry true presentation times
 MIN_GRID_RATE, MAX_GRID_RATE = 30, 240  # of the steady rate that stands in for a varying one
 MAX_JITTER = 0.02  # seconds
+MAX_BROADCAST_GAP = 10  # seconds; FFmpeg too takes a longer one for a jump of the clock
 
 # By the signs of a display matrix's a, b, c and d.
 _UPRIGHT = {
@@ -116,8 +117,10 @@ class VideoFile:
         stamps, length, offset = array("q"), 0, 0
         with open_track(self._file, "video") as (container, stream):
             for frame in decoded(stream, packets_of(container, stream)):
-                stamp = frame.pts or 0
-                if stamps and (stamps[-1] - stamp - offset) * float(stream.time_base) > 1:  # two recordings, joined
+                # Frames that share a packet of MPEG-PS have one stamp between them, and a bare stream has none.
+                stamp = stamps[-1] + length - offset if frame.pts is None and stamps else frame.pts or 0
+                gap = (stamp + offset - stamps[-1]) * float(stream.time_base) if stamps else 0
+                if gap < -1 or (gap > MAX_BROADCAST_GAP and container.format.name == "mpegts"):  # two, joined
                     offset = stamps[-1] + length - stamp
                 stamps.append(stamp + offset)
                 self._check_length((stamps[-1] - stamps[0]) * float(stream.time_base), len(stamps))
@@ -165,9 +168,15 @@ class VideoFile:
         return max(1, round(width * self._aspect)), max(1, height)
 
     def _picture(self, frame: Any, turn: Image.Transpose | None) -> Image.Image:
+        from av import FFmpegError
+
         has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
         width, height = self._shown_size(frame.width, frame.height)
-        pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", width=width, height=height)
+        try:
+            pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", width=width, height=height)
+        except FFmpegError as error:
+            colours = f"{frame.format.name}, with the matrix {frame.colorspace}"
+            raise InvalidRequest(f"FFmpeg can't convert its colours ({colours}) to RGB") from error
         picture = decode_image(Image.fromarray(pixels))
         return picture if turn is None else picture.transpose(turn)
 

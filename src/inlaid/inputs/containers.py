@@ -47,13 +47,16 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
     for packet in container.demux():
         check_wanted()
         end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * (packet.time_base or 0)))
-        if packet.size and packet.stream.index == stream.index:
-            # Elsewhere it marks a join, a glitch in a broadcast, or the end of a recording of unknown length.
-            if packet.is_corrupt and kind not in ("mpegts", "wav"):
-                raise InvalidRequest("it is corrupt or truncated")
+        is_ours = packet.size and packet.stream.index == stream.index
+        # In these two it marks a join, a glitch in a broadcast, or the end of a recording of unknown length.
+        # An MP4 that was cut has it only on the packet that the cut fell in, whichever track that is of.
+        if packet.is_corrupt and kind not in ("mpegts", "wav") and (is_ours or kind.startswith("mov")):
+            raise InvalidRequest("it is corrupt or truncated")
+        if is_ours:
             yield packet
     # These end without an error wherever they are cut.
-    if kind.startswith(("matroska", "flv", "flac")) and (stated := (container.duration or 0) / 1e6) > 1.05 * end + 1:
+    stated = (container.duration or 0) / 1e6
+    if kind.startswith(("mov", "matroska", "flv", "flac")) and stated > 1.05 * end + 1:
         raise InvalidRequest(f"it is truncated: it ends after {end:.1f} of its {stated:.1f} seconds")
 
 

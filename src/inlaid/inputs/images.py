@@ -1,6 +1,7 @@
 """Reads an image as a person would see it: upright, in RGB, over white."""
 
 import io
+import math
 import re
 import threading
 from typing import Any, BinaryIO
@@ -115,6 +116,16 @@ def decode_plain_jpeg(header: Image.Image, source: Any) -> np.ndarray | None:
         return None if _orientation(header) in _UPRIGHT else simplejpeg.decode_jpeg(source)
     except ValueError:
         return None
+
+
+def letterboxed(frame: Image.Image, screen: tuple[int, int]) -> Image.Image:
+    """A frame of another shape than its clip's first gets black bars, as in a player, and isn't squashed."""
+    if math.isclose(frame.width / frame.height, screen[0] / screen[1], rel_tol=0.02):
+        return frame
+    scale, boxed = min(screen[0] / frame.width, screen[1] / frame.height), Image.new("RGB", screen)
+    width, height = (max(1, round(side * scale)) for side in frame.size)
+    boxed.paste(frame.resize((width, height)), ((screen[0] - width) // 2, (screen[1] - height) // 2))
+    return boxed
 
 
 def _orientation(image: Image.Image) -> int:

@@ -14,7 +14,7 @@ from inlaid.config import Access, EngineConfig
 from inlaid.errors import InvalidRequest, brief, check_number
 from inlaid.inputs.clips import FrameList, UntrueIndex, VideoFile
 from inlaid.inputs.containers import NoTrack
-from inlaid.inputs.images import check_pixels, decode_image, decode_plain_jpeg, open_image
+from inlaid.inputs.images import check_pixels, decode_image, decode_plain_jpeg, letterboxed, open_image
 from inlaid.inputs.items import Opened
 from inlaid.inputs.memo import Memo
 from inlaid.inputs.room import Room
@@ -172,10 +172,11 @@ class MediaLoader:
         plan_for = partial(reader.plan, num_frames=len(chosen), options=options[1])
 
         def decode() -> Sequence[Piece]:
-            plan, frames, slices = None, [], []
+            plan, screen, frames, slices = None, None, [], []
             for frame in clip.frames(padded):
-                plan = plan or self._checked(reader, plan_for(*frame.size), frame.size)
-                frames.append(reader.pixels(frame, plan))
+                screen = screen or frame.size
+                plan = plan or self._checked(reader, plan_for(*screen), screen)
+                frames.append(reader.pixels(letterboxed(frame, screen), plan))
                 if len(frames) == reader.slice_frames:
                     slices.append(Media.of(root_key, reader.modality, np.stack(frames), *plan[1:]))
                     frames.clear()

@@ -1,5 +1,6 @@
 """Joins a prompt and its `SamplingParams` into requests that are sure to finish."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ CHECKPOINT_NAMES = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
     **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
 }
+UNHEEDED = {"no_repeat_ngram_size": 0, "bad_words_ids": [], "sequence_bias": [], "num_beams": 1}  # and what is off
 
 
 class RequestFactory:
@@ -36,6 +38,10 @@ class RequestFactory:
         }
         if generation_config.get("do_sample") is False:
             self._defaults["temperature"] = 0
+        if unheeded := [name for name, off in UNHEEDED.items() if generation_config.get(name, off) != off]:
+            logging.getLogger("inlaid").warning(
+                "generation_config.json sets %s, which Inlaid lacks.", ", ".join(unheeded)
+            )
         self._default_max_tokens = generation_config.get("max_new_tokens") or capacity.max_model_len
         # A prompt that stops before Whisper's task token must still be able to go on with it.
         tasks = generation_config.get("task_to_id", {}).values()

@@ -24,7 +24,7 @@ MAX_CHANNELS = 64
 LEAST_PAUSE_SECONDS = 0.1  # less is a codec's delay, or a clock's rounding
 MAX_WAV_HEADER = 2**20
 WAV_METADATA = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LYRICS", b"LIST", b"bext", b"cue ", b"iXML")
-FRAME_SYNC = 0x7FF
+BARE_FORMATS, FRAME_SYNC = ("mp3", "aac", "ac3", "eac3"), 0x7FF
 ALL_CHANNELS = slice(None)
 BLOCK_SAMPLES = 2**16
 
@@ -68,8 +68,7 @@ def file_blocks(file: BinaryIO, channels: slice = ALL_CHANNELS, origin: float | 
     Blocks are large: each call into a library hands the interpreter lock around, and the engine has to wait its turn.
     """
     with open_track(file, "audio", _wav_options(file)) as (container, stream):
-        decode = _between_tags if container.format.name in ("mp3", "aac") else decoded
-        frames, paused = _with_pauses(decode(stream, packets_of(container, stream)), origin), 0.0
+        frames, paused = _with_pauses(_frames_of(container, stream), origin), 0.0
         for (all_pauses, rate, *_), run in groupby(frames, _kind):
             check_number("its sample rate", rate, *RATES)
             num_silent, paused = round((all_pauses - paused) * rate), all_pauses
@@ -83,7 +82,8 @@ def file_blocks(file: BinaryIO, channels: slice = ALL_CHANNELS, origin: float | 
 
 def start_time(file: BinaryIO, kind: str) -> float:
     with open_track(file, kind) as (container, stream):
-        first = next(decoded(stream, packets_of(container, stream)), None)
+        frames = _frames_of(container, stream) if kind == "audio" else decoded(stream, packets_of(container, stream))
+        first = next(frames, None)
         if first is None:
             raise NoTrack(f"its {kind} track is empty")
         return first.time or 0.0
@@ -163,16 +163,18 @@ def _is_unfinished(file: BinaryIO) -> bool:
     return not (re.match(b"[ -~]{4}", following) and at + 8 + int.from_bytes(following[4:], "little") <= size)
 
 
-def _between_tags(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
-    """These formats are bare frames, among which people leave tags and padding. The last frame may be partial."""
+def _frames_of(container: Any, stream: Any) -> Iterator[Any]:
+    """Among bare frames people leave tags and padding, and the last may be partial. A broadcast has glitches."""
     import av
 
+    kind = container.format.name
     packet: Any
-    for packet, following in pairwise(chain(packets, [None])):
+    for packet, following in pairwise(chain(packets_of(container, stream), [None])):
         try:
             yield from stream.decode(packet)
-        except av.InvalidDataError:
-            if following is not None and int.from_bytes(bytes(packet)[:2]) >> 5 == FRAME_SYNC:
+        except av.FFmpegError:
+            is_tag = kind in ("mp3", "aac") and int.from_bytes(bytes(packet)[:2]) >> 5 != FRAME_SYNC
+            if not (is_tag or kind == "mpegts" or (following is None and kind in BARE_FORMATS)):
                 raise
     yield from stream.decode(None)
 

@@ -71,7 +71,8 @@ class Checkpoint:
     @cached_property
     def chat_template(self) -> Any:
         """The processor's template, which knows about media, in preference to the tokenizer's."""
-        return self.read_json("chat_template.json").get("chat_template") or self.tokenizer.chat_template
+        saved = (self.read_json(name).get("chat_template") for name in ("processor_config.json", "chat_template.json"))
+        return next(filter(None, saved), self.tokenizer.chat_template)
 
     @cached_property
     def generation_defaults(self) -> dict[str, Any]:
@@ -113,7 +114,9 @@ class Checkpoint:
     def tensor_readers(self) -> dict[str, Callable[[], Tensor]]:
         if not self._is_local:
             self._download(WEIGHT_FILES, revision=self.folder.name)
-        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+        # Saving over a sharded checkpoint leaves its index behind, so as in `transformers` the single file wins.
+        is_single = (self.folder / "model.safetensors").exists()
+        shards = () if is_single else self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
         readers: dict[str, Callable[[], Tensor]] = {}
         for name in sorted(set(shards)) or ["model.safetensors"]:
             try:

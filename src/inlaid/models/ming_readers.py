@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from inlaid.errors import InvalidRequest
 from inlaid.layout import Inlay, Piece
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.mel import HOP
@@ -42,8 +41,7 @@ class MingVideos(Qwen3Videos):
         self.defaults = ClipSize(PixelRange(LEAST_FRAME_PIXELS, MOST_PIXELS), PixelRange(1, MOST_CLIP_PIXELS))
 
     def choose_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> list[int]:
-        if choice.fps and choice.num_frames:
-            raise InvalidRequest("this model samples a clip by fps or by num_frames, not both")
+        choice.refuse_both()
         wanted = round(num_frames / frame_rate * min(choice.fps or self.default_fps, frame_rate))
         return np.linspace(0, num_frames - 1, choice.num_frames or min(max(wanted, 1), MAX_FRAMES), dtype=int).tolist()
 

@@ -43,6 +43,11 @@ class PixelRange(NamedTuple):
         # A bound that is given moves an inherited one out of its way.
         return PixelRange(least or min(self.least, most or self.least), most or max(self.most, least or self.most))
 
+    def under_saved(self, settings: Mapping[str, Any]) -> "PixelRange":
+        """A fine-tune often lowers only `max_pixels`, to below the least that it inherited."""
+        sized = self.under({"size": settings.get("size")})
+        return sized.under({"min_pixels": settings.get("min_pixels")}).under({"max_pixels": settings.get("max_pixels")})
+
 
 class _CellReader(Reader):
     """An item's `grid` is (rows, columns) of cells."""
@@ -93,7 +98,7 @@ class QwenImages(_CellReader, ImageReader):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, Modality.IMAGE, checkpoint.config.image_token_id, checkpoint.image_settings)
-        self.defaults = PixelRange(56 * 56, 28 * 28 * 1280).under(checkpoint.image_settings)
+        self.defaults = PixelRange(56 * 56, 28 * 28 * 1280).under_saved(checkpoint.image_settings)
         self.low_detail = {"max_pixels": min(512 * 512, self.defaults.most)}
 
     def resolve_options(self, layers: Layers) -> PixelRange:
@@ -141,12 +146,13 @@ class _QwenVideos(_CellReader, VideoReader):
         settings = checkpoint.video_settings
         super().__init__(checkpoint, Modality.VIDEO, checkpoint.config.video_token_id, settings)
         self.slice_frames = checkpoint.config.vision_config.temporal_patch_size
-        self.default_fps = settings.get("fps", 2)
+        self.default_fps, self.default_choice = settings.get("fps", 2), FrameChoice(None, settings.get("num_frames"))
+        self.saved_cap = settings.get("max_video_tokens") if settings.get("cap_pixels_per_frame") else None
         self.min_frames, self.max_frames = settings.get("min_frames", 4), settings.get("max_frames", 768)
         self.low_detail = {"max_pixels": 128 * self.cell_size**2}
 
     def resolve_options(self, layers: Layers) -> tuple[FrameChoice, ClipSize]:
-        choice, size = FrameChoice(), self.defaults
+        choice, size = self.default_choice, self.defaults
         for layer in layers:
             choice = (FrameChoice() if layer.keys() & {"fps", "num_frames"} else choice).under(layer)
             size = self._size_under(size, layer)
@@ -160,8 +166,7 @@ class _QwenVideos(_CellReader, VideoReader):
         return ClipSize(frame, size.clip.under({"size": options.get("size")}))
 
     def _count_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> int:
-        if choice.fps and choice.num_frames:
-            raise InvalidRequest("this model samples a clip by fps or by num_frames, not both")
+        choice.refuse_both()
         if choice.num_frames:
             return choice.num_frames
         wanted = int(num_frames / frame_rate * (choice.fps or self.default_fps))
@@ -177,9 +182,11 @@ class Qwen2Videos(_QwenVideos):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.steps_per_second: Any = getattr(checkpoint.config.vision_config, "tokens_per_second", None)
-        frame = PixelRange(128 * 28 * 28, MOST_PIXELS).under(checkpoint.video_settings)
+        frame = PixelRange(128 * 28 * 28, MOST_PIXELS).under_saved(checkpoint.video_settings)
         frame = frame.under({"max_pixels": min(frame.most, FRAME_CELLS * self.cell_size**2)})
-        self.defaults = self._size_under(ClipSize(frame, PixelRange(1, 1)), {"max_video_tokens": 16384})
+        self.defaults = self._size_under(
+            ClipSize(frame, PixelRange(1, 1)), {"max_video_tokens": self.saved_cap or 16384}
+        )
 
     def _size_under(self, size: ClipSize, options: Mapping[str, Any]) -> ClipSize:
         most = size.clip.most
@@ -229,7 +236,9 @@ class Qwen3Videos(_QwenVideos):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         clip = PixelRange(128 * 32 * 32, 768 * 32 * 32).under({"size": checkpoint.video_settings.get("size")})
-        self.defaults = ClipSize(PixelRange(1, MOST_PIXELS), clip)
+        cap = self.saved_cap or FRAME_CELLS * bool(checkpoint.video_settings.get("cap_pixels_per_frame"))
+        most = max(cap * self.cell_size**2, int(clip.least * 1.05)) if cap else MOST_PIXELS
+        self.defaults = ClipSize(PixelRange(1, most), clip)
 
     def choose_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> list[int]:
         count = self._count_frames(num_frames, frame_rate, choice)

@@ -105,6 +105,10 @@ class FrameChoice(NamedTuple):
             None if count is None else check_integer("num_frames", count, 1, MOST_FRAMES),
         )
 
+    def refuse_both(self) -> None:
+        if self.fps and self.num_frames:
+            raise InvalidRequest("this model samples a clip by fps or by num_frames, not both")
+
 
 class VideoReader(Reader, ABC):
     """No tower looks across slices of a few frames, so each slice is a `Media` of its own.

@@ -130,7 +130,7 @@ class SmolVLMVideos(VideoReader):
         sampling = settings.get("video_sampling", {})
         self.default_fps = sampling.get("fps", settings.get("fps", 1))
         self.max_frames = sampling.get("max_frames", settings.get("num_frames", 64))
-        self.longest_edge = _longest_edge({"size": sampling.get("video_size", settings.get("size"))}, images.tile_size)
+        self.longest_edge = _longest_edge({"size": settings.get("size", sampling.get("video_size"))}, images.tile_size)
         self.low_detail = {"num_frames": min(8, self.max_frames)}
 
     def resolve_options(self, layers: Layers) -> tuple[FrameChoice, TileOptions]:

@@ -1,7 +1,7 @@
 """The tokens with which Whisper is told what to do, and those with which it tells the time."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -19,12 +19,27 @@ class WhisperTokens:
         self.start, self.end = checkpoint.config.decoder_start_token_id, checkpoint.eos_ids[0]
         self._earlier, self._untimed = added["<|startofprev|>"], added["<|notimestamps|>"]
         self._first_stamp = self._untimed + 1
+        self._end_of_stamps = self._first_stamp + checkpoint.config.max_source_positions + 1
         self.tasks = {task: added[f"<|{task}|>"] for task in TASKS}
         self.languages: dict[str, int] = {}  # none for a model that knows only English
         if settings.get("is_multilingual", checkpoint.vocab_size > 51864):
             between = range(self.start + 1, min(self.tasks.values()))
             self.languages = {spelling[2:-2]: number for spelling, number in added.items() if number in between}
+            self.languages |= {spelling[2:-2]: number for spelling, number in settings.get("lang_to_id", {}).items()}
+        self._special_ids = {number for spelling, number in added.items() if spelling.startswith("<|")}
+        self.own_language = self._saved_language(settings) if self.languages else "en"  # empty if it is to be detected
         self._most_context = checkpoint.config.max_target_positions // 2 - 1
+
+    def _saved_language(self, settings: Mapping[str, Any]) -> str:
+        """A fine-tune for one language has often lost the ability to detect it."""
+        if isinstance(name := settings.get("language"), str):
+            return self.language_code(name.strip("<|>"))
+        forced = dict(settings.get("forced_decoder_ids") or ()).get(1)
+        return next((code for code, number in self.languages.items() if number == forced), "")
+
+    def _is_word(self, token_id: int) -> bool:
+        """A fine-tune's added words come after the times."""
+        return token_id < self.end or (token_id >= self._end_of_stamps and token_id not in self._special_ids)
 
     def language_code(self, given: Any) -> str:
         """From a code, with or without a region, or from an English name."""
@@ -57,15 +72,15 @@ class WhisperTokens:
         return dict.fromkeys(self.tasks.values(), -100)
 
     def text(self, token_ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([each for each in token_ids if each < self.end])
+        return self._tokenizer.decode([each for each in token_ids if self._is_word(each)])
 
     def phrases(self, token_ids: Sequence[int]) -> tuple[list[tuple[float, float | None, list[int]]], float | None]:
         """Each run of words between its times. Also the start of a phrase that was announced but left unsaid."""
         phrases: list[tuple[float, float | None, list[int]]] = []
         times = [0.0]
-        spoken = (each for each in token_ids if not self.end <= each < self._first_stamp)
-        for are_stamps, run in groupby(spoken, key=lambda token_id: token_id >= self._first_stamp):
-            if are_stamps:
+        spoken = (each for each in token_ids if self._is_word(each) or self._first_stamp <= each < self._end_of_stamps)
+        for are_words, run in groupby(spoken, key=self._is_word):
+            if not are_words:
                 times = [(token_id - self._first_stamp) * SECONDS_PER_STAMP for token_id in run]
                 if phrases:
                     phrases[-1] = phrases[-1][0], times[0], phrases[-1][2]
