@@ -342,6 +342,64 @@ def test_what_real_clients_add_is_accepted(server):
     )
 
 
+def test_the_clients_stream_says_when_a_calls_arguments_are_done(server):
+    tools = [openai.pydantic_function_tool(Reading)]
+    with server.client.chat.completions.stream(
+        model="tiny", messages=[user("Go")], tools=tools, tool_choice="required", seed=0
+    ) as events:
+        [done] = (event for event in events if event.type == "tool_calls.function.arguments.done")
+    assert isinstance(done.parsed_arguments, Reading)
+
+
+def test_tool_choice_may_allow_some_of_the_tools(server):
+    def allowing(name):
+        tools = [{"type": "function", "function": {"name": name}}]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}}
+
+    for name in ("ab", "cd"):
+        [call] = server.chat("Go", tools=TOOLS, tool_choice=allowing(name), seed=0).choices[0].message.tool_calls
+        assert call.function.name == name
+    with pytest.raises(openai.BadRequestError, match="isn't among the tools"):
+        server.chat("Go", tools=TOOLS, tool_choice=allowing("ef"))
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_strict_tool_brings_a_grammar_that_leaves_plain_text_alone(server, is_strict):
+    function = TOOLS[0]["function"] | {"strict": is_strict}
+    letter = {str(ord("x") - 33): 100}
+    reply = server.chat("Go", tools=[TOOLS[0] | {"function": function}], logit_bias=letter, max_tokens=3)
+    assert reply.choices[0].message.content == "xxx"
+    impossible = TOOLS[0] | {"function": function | {"parameters": {"type": "smell"}}}
+    assert server.call(CHAT, {"messages": [user("Go")], "tools": [impossible], "max_tokens": 1})[0] == (
+        400 if is_strict else 200
+    )
+
+
+def test_earlier_turns_as_the_client_gives_them(server, families):
+    def count(**assistant):
+        return server.call("/tokenize", {"messages": [user("Go"), {"role": "assistant", **assistant}]})
+
+    plain = count(content="No.")
+    assert count(content=None, refusal="No.") == count(content=[{"type": "refusal", "refusal": "No."}]) == plain
+    assert count(content=[{"type": "text", "text": "No.", "prompt_cache_breakpoint": {}}], tool_calls=[]) == plain
+    assert "function_call" in count(function_call={"name": "ab", "arguments": "{}"})[1]["error"]["message"]
+
+
+def test_one_model_can_be_looked_up(server):
+    assert server.client.models.retrieve("tiny") == server.client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="some/other"):
+        server.client.models.retrieve("some/other")
+
+
+def test_echoed_offsets_point_into_the_text_and_the_likeliest_come_first(server):
+    [choice] = server.client.completions.create(
+        model="tiny", prompt="a€b", echo=True, max_tokens=2, logprobs=3, logit_bias={str(ord("x") - 33): 100}
+    ).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("a€bxx", [0, 1, 1, 1, 2, 3, 4])
+    for scores in choice.logprobs.top_logprobs[1:]:
+        assert list(scores.values()) == sorted(scores.values(), reverse=True)
+
+
 def mutations(body, rng):
     junk = [
         None,

@@ -14,7 +14,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from inlaid import InvalidRequest, SamplingParams
 from inlaid.grammar import Grammars, grammar_of
-from inlaid.server.markup import MarkupParser
+from inlaid.server.markup import MarkupParser, text_with_calls_grammar
+from inlaid.server.schema import Function
 
 SCHEMA = {
     "type": "object",
@@ -153,6 +154,26 @@ def test_markup_is_the_same_however_it_is_cut(text, reasoning, content, calls):
             content,
         ]
         assert [call["function"] for each in deltas for call in each.get("tool_calls", ())] == calls
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "is_allowed"),
+    [
+        ("strict", '{"at": 1}', True),
+        ("strict", '{"at": "1"}', False),
+        ("loose", '{"at": "1"}', True),
+        ("other", "{}", False),
+    ],
+)
+def test_in_free_text_only_a_strict_functions_arguments_are_bound(llama, name, arguments, is_allowed):
+    parameters = {"type": "object", "properties": {"at": {"type": "integer"}}}
+    functions = [Function(name=each, parameters=parameters, strict=each == "strict") for each in ("strict", "loose")]
+    grammars = Grammars(llama.tokenizer, llama.checkpoint.vocab_size, llama.checkpoint.eos_ids)
+    [guide] = grammars.guides(grammar_of({"grammar": text_with_calls_grammar(functions)}), np.zeros(1), 1)
+    call = f'\n<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+    for token_id in [*llama.tokenizer.encode(f"A <tool is fine.{call * 2} Done."), *llama.checkpoint.eos_ids[:1]]:
+        guide.accept(token_id)
+    assert (not guide.error) == is_allowed
 
 
 def test_without_tools_a_call_is_only_text():

@@ -64,6 +64,8 @@ def test_two_images_get_the_python_apis_two_answers(families, tmp_path, name, ex
             "beam_width": request(text, IMAGES[0], beam_width=2),
             "1 image placeholders": request(text),
             "Image 1": request(text, image_bytes_input=np.zeros((1, 1, 0, 9, 3), np.uint8)),
+            "bad_words": request(text, IMAGES[0], bad_words="no"),
+            "num_return_sequences": request(text, IMAGES[0], num_return_sequences=2),
             "UTF-8": request(b"\xff"),
             "allowed-local-media-path": request(text, image_url_input=str(family.folder / "config.json")),
             "too long": request("Hi", max_tokens=10**6),
@@ -74,7 +76,9 @@ def test_two_images_get_the_python_apis_two_answers(families, tmp_path, name, ex
         for cause, reply in zip(bad, replies, strict=False):
             assert cause in reply["error"] and "INVALID_ARGUMENT" in reply["error"]
         body = {"text_input": text, "image_url_input": url, "max_tokens": 24, "temperature": 0.0}
+        body |= {"bad_words": "", "length_penalty": 1.0, "return_log_probs": False, "parameters": {"max_new_tokens": 2}}
         assert json.loads(triton.post("/v2/models/ensemble/generate", body))["text_output"] == echoed[0]
+        wait_until(lambda: "the parameter 'max_new_tokens'" in triton.log())
     assert triton.process.returncode == 0
     wait_until(lambda: not worker.is_running() or worker.status() == "zombie")
 

@@ -26,7 +26,7 @@ from inlaid.server.split import Split, options_by_role
 __all__ = ["build"]
 
 ARGUMENTS = ("model", "served_model_name", "options", "role_options", "api_key", "allowed_media_domains")
-MAX_OPEN_REQUESTS, MAX_BODY_BYTES = 1024, 2**28
+MAX_OPEN_REQUESTS, MAX_BODY_BYTES, DRAIN_SECONDS = 1024, 2**28, 60  # as `inlaid serve` has them
 BY_AFFINITY = RequestRouterConfig(
     request_router_class="ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
     request_router_kwargs={"num_virtual_nodes": 512},
@@ -52,10 +52,13 @@ def build(arguments: Mapping[str, Any]) -> Any:
             name=role,
             max_ongoing_requests=config.max_num_seqs,
             request_router_config=BY_AFFINITY,
+            graceful_shutdown_timeout_s=DRAIN_SECONDS,
             ray_actor_options={"num_gpus": 0 if config.device == "cpu" else config.tensor_parallel_size},
         )
         workers[role] = deployment.bind(model, name, access, options, shared_secret)
-    router = serve.deployment(serve.ingress()(_Router)).options(name="router", max_ongoing_requests=MAX_OPEN_REQUESTS)
+    router = serve.deployment(serve.ingress()(_Router)).options(
+        name="router", max_ongoing_requests=MAX_OPEN_REQUESTS, graceful_shutdown_timeout_s=DRAIN_SECONDS
+    )
     return router.bind(workers, given.get("api_key") or os.environ.get("INLAID_API_KEY"), shared_secret)
 
 

@@ -19,6 +19,7 @@ from inlaid.models.checkpoint import Checkpoint
 from inlaid.parts import Audio, Embeds, Image, Video
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")  # every prefix is cached anyway
 SUFFIXES = ("", "_url", "_pil", "_embeds")  # of a part's type: Hugging Face's, OpenAI's, and two of vLLM's
 
 
@@ -66,10 +67,12 @@ class ChatTemplate:
             plain["role"] = "system"  # some templates drop a role that they don't know
         content = plain.pop("content", None)
         if content is None and plain["role"] == "assistant":
-            content = ""
+            content = plain.get("refusal") or ""
         if not isinstance(content, str | list | tuple):
             raise InvalidRequest(f"{name}.content must be a string or a list of parts, not {type(content).__name__}.")
-        if calls := plain.get("tool_calls"):
+        if plain.get("function_call") and "function_call" not in str(self._template):
+            raise InvalidRequest(f"{name}.function_call has no place in this model's chat template. Use tool_calls.")
+        if calls := plain.pop("tool_calls", None):  # some templates take even an empty list for a call
             if "tool_calls" not in str(self._template) or not isinstance(calls, list | tuple):
                 raise InvalidRequest(f"{name}.tool_calls must be a list, for a chat template with a place for them.")
             plain["tool_calls"] = [_with_parsed_arguments(check_mapping(f"{name}.tool_calls", call)) for call in calls]
@@ -102,12 +105,12 @@ class ChatTemplate:
         if isinstance(part, Image | Video | Audio | Embeds):
             return self._forms.item(part, name)
         given = check_mapping(name, part)
-        fields = {key: value for key, value in given.items() if value is not None and key != "cache_control"}
+        fields = {key: value for key, value in given.items() if value is not None and key not in CACHE_HINTS}
         kind = fields.pop("type", None)
-        if kind == "text":
-            if not isinstance(fields.get("text"), str):
-                raise InvalidRequest(f"{name}.text must be a string, not {type(fields.get('text')).__name__}.")
-            return fields["text"]
+        if kind in ("text", "refusal"):
+            if not isinstance(text := fields.get(kind), str):
+                raise InvalidRequest(f"{name}.{kind} must be a string, not {type(text).__name__}.")
+            return text
         if not isinstance(uuid := fields.pop("uuid", None), str | None):
             raise InvalidRequest(f"{name}.uuid must be a string, not {type(uuid).__name__}.")
         if kind == "prompt_embeds":

@@ -8,18 +8,16 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
-from inlaid.server import schema
-from inlaid.server.backend import CHAT, COMPLETIONS, TOKENIZE, Backend
+from inlaid.errors import brief
+from inlaid.server import openapi
+from inlaid.server.backend import Backend
 from inlaid.server.exchange import Exchange, Gate, json_response
 from inlaid.server.problems import problem
-from inlaid.server.speech import TASK_OF_ROUTE, Speech
+from inlaid.server.speech import TASK_OF_ROUTE
 
-BODIES: dict[str, type] = {CHAT: schema.Chat, COMPLETIONS: schema.Completion, TOKENIZE: schema.Tokenize}
-BODIES |= dict.fromkeys(TASK_OF_ROUTE, Speech)
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
@@ -29,7 +27,7 @@ PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; media-src blob:; 
 
 
 def make_app(service: Backend, gate: Gate, api_key: str | None) -> FastAPI:
-    app = FastAPI(title="Inlaid", version=_version(), docs_url=None, redoc_url=None)
+    app = FastAPI(title="Inlaid", version=_version(), docs_url=None, redoc_url=None, responses=openapi.PROBLEMS)
     started = int(time.time())
 
     async def check_caller(request: Request) -> None:
@@ -44,35 +42,36 @@ def make_app(service: Backend, gate: Gate, api_key: str | None) -> FastAPI:
     async def refuse(_: Request, error: HTTPException) -> Response:
         return json_response(*problem(error.status_code, error.detail), error.headers)
 
-    @app.get("/health")
+    @app.get("/health", response_class=Response)
     async def health() -> Response:
         return json_response(*problem(503, service.stop_reason)) if service.stop_reason else Response()
 
-    @app.get("/metrics")
+    @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(service.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     guarded = APIRouter(dependencies=[Depends(check_caller)])
 
+    async def own_card() -> dict[str, Any]:
+        return await service.card() | {"object": "model", "created": started, "owned_by": "inlaid"}
+
     @guarded.get("/v1/models")
     async def models() -> Response:
-        card = await service.card() | {"object": "model", "created": started, "owned_by": "inlaid"}
-        return json_response(200, {"object": "list", "data": [card]})
+        return json_response(200, {"object": "list", "data": [await own_card()]})
 
-    for route, body in BODIES.items():
-        kind = "multipart/form-data" if body is Speech else "application/json"
-        content = {kind: {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
-        described = {"requestBody": {"required": True, "content": content}}
-        guarded.post(route, name=TASK_OF_ROUTE.get(route, body.__name__), openapi_extra=described)(
-            _poster(service, gate, route)
-        )
+    @guarded.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name in ("", (card := await own_card())["id"]):
+            return json_response(200, card) if name else await models()
+        return json_response(*problem(404, f"The model {brief(name)} isn't served here.", "model_not_found"))
+
+    for route, body in openapi.BODIES.items():
+        name = TASK_OF_ROUTE.get(route, body.__name__)
+        guarded.post(route, name=name, openapi_extra=openapi.operation(body))(_poster(service, gate, route))
     app.include_router(guarded)
     for route, (name, kind) in PAGE_FILES.items():
         app.get(route, include_in_schema=False)(_page_file(name, kind))
-    kinds: Any = [(body, "validation") for body in BODIES.values()]
-    app.openapi()["components"] = {
-        "schemas": models_json_schema(kinds, ref_template="#/components/schemas/{model}")[1]["$defs"]
-    }
+    app.openapi()["components"] = openapi.components()
     return app
 
 

@@ -95,9 +95,20 @@ def _function(text: str) -> dict[str, str] | None:
 
 def call_grammar(functions: Sequence[Function], answer_schema: dict[str, Any] | None = None) -> str:
     """One call of one of the functions, with arguments that fit its schema; or else an answer, if that has one."""
-    rules = [f'start: "{CALL}\\n" ({" | ".join(f"call{index}" for index in range(len(functions)))}) "}}\\n{END_CALL}"']
-    if answer_schema is not None:
-        rules[0] += f" | answer\nanswer: {_json_rule(answer_schema)}"
+    answer = "" if answer_schema is None else f" | answer\nanswer: {_json_rule(answer_schema)}"
+    return f'start: "{CALL}" call{answer}\n{_call_rules(functions)}'
+
+
+def text_with_calls_grammar(functions: Sequence[Function]) -> str:
+    """Any text, in which each call is of one of the functions. Only a strict one's arguments must fit its schema."""
+    loose = {"parameters": {"type": "object"}}
+    rules = _call_rules([each if each.strict else each.model_copy(update=loose) for each in functions])
+    return f'start: (lead call)* TEXT\nlead[lazy]: TEXT "{CALL}"\nTEXT: /(?s:.*)/\n{rules}'
+
+
+def _call_rules(functions: Sequence[Function]) -> str:
+    """`call` is all that follows the opening tag."""
+    rules = [f'call: "\\n" ({" | ".join(f"call{index}" for index in range(len(functions)))}) "}}\\n{END_CALL}"']
     for index, function in enumerate(functions):
         opening = json.dumps(f'{{"name": {json.dumps(function.name)}, "arguments": ')
         no_arguments = {"type": "object", "additionalProperties": False}

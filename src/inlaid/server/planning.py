@@ -17,7 +17,7 @@ from inlaid.outputs import RequestOutput
 from inlaid.prompt import Prompt
 from inlaid.sampling_params import SamplingParams
 from inlaid.server import schema
-from inlaid.server.markup import END_CALL, MarkupParser, call_grammar
+from inlaid.server.markup import END_CALL, MarkupParser, call_grammar, text_with_calls_grammar
 from inlaid.server.problems import UnknownModel
 from inlaid.server.replies import ChatReply, CompletionReply, Json, Reply
 
@@ -41,16 +41,19 @@ class Planner:
         body = self._parse(schema.Chat, raw)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.")
-        functions, structure = _callable_functions(body), _structure(body)
+        (functions, must_call), structure = _callable_functions(body), _structure(body)
         own: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
         if body.max_completion_tokens is not None:
             own["max_tokens"] = body.max_completion_tokens
-        if functions and body.tool_choice != "auto":
+        if must_call:
             structure = {"grammar": call_grammar(functions)}
         elif functions and structure and body.response_format:
             structure = {"grammar": call_grammar(functions, structure.get("json", {"type": "object"}))}
-        elif functions and not body.parallel_tool_calls:
-            own["stop"] = [*_stops(body), END_CALL]
+        elif functions:
+            if not body.parallel_tool_calls:
+                own["stop"] = [*_stops(body), END_CALL]
+            if not structure and (len(functions) < len(body.tools or ()) or any(each.strict for each in functions)):
+                structure = {"grammar": text_with_calls_grammar(functions)}
         reply = ChatReply(
             self._name, body.top_logprobs, self._vocabulary.bytes_of, partial(self._parser, bool(functions))
         )
@@ -138,13 +141,19 @@ class Planner:
         return prompt.get("prompt") or self._vocabulary.decode(self._intake.from_prompt(prompt).token_ids.tolist())
 
 
-def _callable_functions(body: schema.Chat) -> list[schema.Function]:
-    choice, functions = body.tool_choice, [tool.function for tool in body.tools or ()]
-    if isinstance(choice, schema.Tool):
-        functions = [each for each in functions if each.name == choice.function.name]
-    if choice not in ("none", "auto") and not functions:
+def _callable_functions(body: schema.Chat) -> tuple[list[schema.Function], bool]:
+    """And whether one of them must be called."""
+    choice, offered = body.tool_choice, body.tools or []
+    if isinstance(choice, schema.AllowedTools):
+        chosen, must_call = choice.allowed_tools.tools, choice.allowed_tools.mode == "required"
+    elif isinstance(choice, schema.Tool):
+        chosen, must_call = [choice], True
+    else:
+        chosen, must_call = [] if choice == "none" else offered, choice == "required"
+    names = {tool.function.name for tool in chosen}
+    if (must_call and not names) or names - {tool.function.name for tool in offered}:
         raise InvalidRequest("tool_choice asks for a function that isn't among the tools.")
-    return [] if choice == "none" else functions
+    return [tool.function for tool in offered if tool.function.name in names], must_call
 
 
 def _structure(body: schema.Generation) -> Json | None:

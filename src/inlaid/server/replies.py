@@ -3,7 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -92,6 +92,16 @@ class ChatReply(Reply):
         self._num_top, self._bytes_of, self._new_parser = num_top, bytes_of, new_parser
         self._parsers: dict[int, MarkupParser] = {}
 
+    def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
+        """A last call comes before the finish reason, or OpenAI's client never says that its arguments are done."""
+        choices = []
+        for choice in super().choices(prompt_index, output):
+            if choice["finish_reason"] and "tool_calls" in choice["delta"]:
+                choices.append(choice | {"finish_reason": None})
+                choice = choice | {"delta": {}, "logprobs": None}
+            choices.append(choice)
+        return choices
+
     def _opening(self, index: int, output: RequestOutput) -> list[Json]:
         """A chunk with only the role: OpenAI's client would count a first chunk's log-probabilities twice."""
         self._parsers[index] = self._new_parser(output)
@@ -147,18 +157,20 @@ class CompletionReply(Reply):
         return super().choices(prompt_index, output)
 
     def _choice(self, index: int, output: RequestOutput, answer: CompletionOutput) -> Json:
-        text, token_ids = answer.text, answer.token_ids
+        token_ids = answer.token_ids
         scores: Sequence[dict[int, Logprob] | None] = answer.logprobs or []
+        echo, num_echoed = "", 0
         if self._echoes is not None and index not in self._begun:
-            text, token_ids = self._echoes[index // len(output.outputs)] + text, output.prompt_token_ids + token_ids
-            scores = [*(output.prompt_logprobs or ()), *scores]
+            echo, num_echoed = self._echoes[index // len(output.outputs)], len(output.prompt_token_ids)
+            token_ids, scores = output.prompt_token_ids + token_ids, [*(output.prompt_logprobs or ()), *scores]
+        text = echo + answer.text
         if answer.logprobs is None:
             return {"text": text, "logprobs": None}
-        tokens = list(map(self._spell, token_ids))
-        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets.get(index, 0))
+        tokens, start = list(map(self._spell, token_ids)), self._offsets.get(index, len(echo))
+        *offsets, self._offsets[index] = accumulate(map(len, tokens[num_echoed:]), initial=start)
         logprobs = {
             "tokens": tokens,
-            "text_offset": offsets,
+            "text_offset": [*_offsets_in(echo, tokens[:num_echoed]), *offsets],
             "token_logprobs": [
                 entries and _finite(entries[each]) for each, entries in zip(token_ids, scores, strict=False)
             ],
@@ -167,9 +179,21 @@ class CompletionReply(Reply):
         return {"text": text, "logprobs": logprobs}
 
 
+def _offsets_in(text: str, tokens: Iterable[str]) -> Iterator[int]:
+    """Some tokens aren't in the text as they are spelled: an opening one, or a part of a character."""
+    end = slack = 0
+    for token in tokens:
+        start = text.find(token, end, end + slack + len(token))
+        yield max(start, end)
+        end, slack = (end, slack + len(token)) if start < 0 else (start + len(token), 0)
+
+
 def _by_text(entries: dict[int, Logprob]) -> dict[str, float]:
-    """Where two tokens read alike, the likelier stays."""
-    return {entries[each].decoded_token: _finite(entries[each]) for each in reversed(_best(entries, len(entries)))}
+    """The likeliest first. Where two tokens read alike, the likelier stays."""
+    by_text: dict[str, float] = {}
+    for token_id in _best(entries, len(entries)):
+        by_text.setdefault(entries[token_id].decoded_token, _finite(entries[token_id]))
+    return by_text
 
 
 def _best(entries: dict[int, Logprob], count: int) -> list[int]:

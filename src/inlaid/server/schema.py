@@ -21,6 +21,7 @@ IGNORED = {
     "prompt_cache_key",
     "prompt_cache_retention",
     "prompt_cache_options",
+    "prediction",
 }
 Item = TypeVar("Item")
 List = Annotated[list[Item], Field(fail_fast=True)]  # or a million wrong items make a million errors
@@ -41,7 +42,7 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(BaseModel):
@@ -85,11 +86,22 @@ class Function(BaseModel):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: Any = None
 
 
 class Tool(BaseModel):
     type: Literal["function"]
     function: Function
+
+
+class ToolSubset(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: List[Tool]
+
+
+class AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class Conversation(Body):
@@ -105,7 +117,7 @@ class Chat(Generation, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     modalities: List[Literal["text"]] | None = None
     parallel_tool_calls: bool = True
 

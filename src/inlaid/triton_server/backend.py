@@ -5,6 +5,7 @@ import select
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from inlaid import wire
+from inlaid.errors import brief
 from inlaid.triton_server.link import Hold
 from inlaid.triton_server.repository import SETTINGS_FILE
 from inlaid.triton_server.tensors import OUTPUTS
 
 CANCEL_CHECK_SECONDS = 0.1  # Triton can only be asked
 MAX_OPEN_REQUESTS = 512  # more wait for their turn here
+TRITONS_OWN = ("triton_", "binary_data_", "stream")
 
 
 class TritonPythonModel:
@@ -31,6 +34,9 @@ class TritonPythonModel:
     def execute(self, requests: Sequence[Any]) -> None:
         """Returns at once, so that requests share the engine's batches."""
         for request in requests:
+            for name, value in json.loads(request.parameters()).items():
+                if value and not name.startswith(TRITONS_OWN):
+                    _warn_of_parameter(brief(name))
             arrays = ((tensor.name(), tensor.as_numpy()[0]) for tensor in request.inputs())
             # Copies, since Triton takes its memory back.
             inputs = {name: each.tolist() if each.dtype == object else each.copy() for name, each in arrays}
@@ -70,6 +76,12 @@ class TritonPythonModel:
                         return _response(text, reason)
                     sender.send(_response(text, reason))
         return _failure("The request was cancelled.", "CANCELLED")
+
+
+@lru_cache(256)
+def _warn_of_parameter(name: str) -> None:
+    """`/generate` makes a parameter of any field that names no input. It may as well be a caller's own tag."""
+    pb_utils.Logger.log_warn(f"A request has the parameter {name}, which is none of the inputs and has no effect.")
 
 
 def _response(*texts: str) -> Any:

@@ -37,9 +37,11 @@ INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {  # Triton's type and shape. E
     "prompt_table_extra_id": ("UINT64", ONE),
     "input_ids": ("INT32", MANY),
     "stop_words": ("STRING", MANY),
+    "bad_words": ("STRING", MANY),
+    "length_penalty": ("FP32", ONE),
     "cache_salt": ("STRING", ONE),
-    **dict.fromkeys(("beam_width", "end_id", "pad_id"), ("INT32", ONE)),
-    **dict.fromkeys(("stream", "exclude_input_in_output"), ("BOOL", ONE)),
+    **dict.fromkeys(("beam_width", "num_return_sequences", "end_id", "pad_id"), ("INT32", ONE)),
+    **dict.fromkeys(("stream", "exclude_input_in_output", "return_log_probs"), ("BOOL", ONE)),
     **{name: (kind, ONE) for name, kind in SAMPLING.items()},
 }
 OUTPUTS = ("text_output", "finish_reason")  # strings, one for each beam
@@ -69,6 +71,10 @@ class Tensors:
     def params(self) -> SamplingParams:
         if (width := self.scalar("beam_width")) not in (None, 1):
             raise InvalidRequest(f"beam_width is {width}, but there is no beam search: it must be 1.")
+        if self.scalar("num_return_sequences") not in (None, 1):
+            raise InvalidRequest("num_return_sequences must be 1. Send a request for each answer.")
+        if self.scalar("return_log_probs") or any(self.strings("bad_words")):
+            raise InvalidRequest("return_log_probs must be false and bad_words empty: this backend has neither.")
         fields = {name: self.scalar(name) for name in SAMPLING}
         fields["top_p"], end_id = fields["top_p"] or None, self.scalar("end_id")  # 0 and -1 stand for "unset"
         return SamplingParams(
