@@ -57,7 +57,7 @@ def launch_everything(dtype, in_fp8):
         run_experts(zeros(num_rows, 2048), stored(16, 1536, 2048), stored(16, 2048, 768), routing)
     for num_rows in (1, 600):
         matrix = Matrix(*parts_of(stored(64, 4096)), zeros(64), "swiglu")
-        prepare_product(matrix, dtype, few_rows=True, is_deterministic=num_rows > 1)(zeros(num_rows, 4096))
+        prepare_product(matrix, dtype, in_decoder=True, is_deterministic=num_rows > 1)(zeros(num_rows, 4096))
     scores, rows = torch.zeros(1, 152064), zeros(1, dtype=torch.int64)
     adjust_logits(scores.to(dtype), rows, torch.zeros(1, len(SETTINGS)), scores.int(), scores)
     draw(scores, rows, scores[:, 0])

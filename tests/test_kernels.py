@@ -313,7 +313,7 @@ def product_in_float64(x, weight, bias, activation=""):
 def test_product(dtype, num_rows, count, width, activation, is_deterministic):
     x, bias = random(num_rows, width, dtype=dtype), random(count, dtype=dtype)
     weight = random(count, width, dtype=dtype) / width**0.5
-    options = {"few_rows": True, "is_deterministic": is_deterministic}
+    options = {"in_decoder": True, "is_deterministic": is_deterministic}
     product = prepare_product(Matrix(weight, None, bias, activation), dtype, **options)
     assert_close(product(x), product_in_float64(x, weight, bias, activation))
     unrounded, exact = (
@@ -364,7 +364,7 @@ def test_products_at_full_size_and_their_bits(in_fp8, activation):
         exact = (quantise(x).widened(torch.float64), stored.widened(torch.float64)) if in_fp8 else (x, weight)
         expected = product_in_float64(*exact, matrix.bias, activation)
         for is_deterministic in (False, True):
-            product = prepare_product(matrix, dtype, few_rows=True, is_deterministic=is_deterministic)
+            product = prepare_product(matrix, dtype, in_decoder=True, is_deterministic=is_deterministic)
             whole = product(x)
             for count in counts:
                 error = (product(x[-count:]) - expected[-count:]).norm() / expected[-count:].norm()
@@ -478,11 +478,11 @@ def test_a_tiny_top_p_is_greedy_even_with_a_tie(form):
     assert draw(scores, samples + 1, cutoffs[:, 3]).tolist() == [1] * 16
 
 
-@pytest.mark.parametrize("few_rows", [False, True])
+@pytest.mark.parametrize("in_decoder", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_bfloat16_weights_with_float32_arithmetic(form, activation, few_rows):
+def test_bfloat16_weights_with_float32_arithmetic(form, activation, in_decoder):
     x, weight, bias = 9 * random(63, 90), random(70, 90, dtype=torch.bfloat16) / 9, random(70)
-    product = prepare_product(Matrix(weight, None, bias, activation), torch.float32, few_rows=few_rows)
+    product = prepare_product(Matrix(weight, None, bias, activation), torch.float32, in_decoder=in_decoder)
     assert_close(product(x), product_in_float64(x, weight, bias, activation))
 
 
@@ -492,7 +492,7 @@ def test_other_compilers_and_none(compiler, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(native, "library", functools.cache(native.library.__wrapped__))
     x, weight, qkv = torch.randn(17, 40), torch.randn(50, 40).bfloat16(), torch.randn(45, 6, 20)
-    assert_close(prepare_product(Matrix(weight), x.dtype, few_rows=True)(x), x.double() @ weight.double().T)
+    assert_close(prepare_product(Matrix(weight), x.dtype, in_decoder=True)(x), x.double() @ weight.double().T)
     assert_close(segment_attention(qkv, plan_segments(np.array([45]), qkv.device)), attend(*qkv.chunk(3, 1)))
     assert len([*tmp_path.glob("inlaid/*")]) == (native.library() is not None)
     assert compiler.startswith("cc") or native.library() is None

@@ -14,9 +14,16 @@ from inlaid.kernels.backend import await_inputs, cdiv, is_hopper, jit, tl, uses_
 BLOCK = 2048
 SWIGLU = "swiglu"  # its input is pairs of a gate and a value, and its output half as wide
 
+
+def gelu_in_place(x: Tensor) -> Tensor:
+    if x.is_cpu and x.dtype == torch.float32:  # PyTorch's own would have oneDNN keep a kernel for each new shape
+        return x.mul_(x.mul(-(0.5**0.5)).erfc_()).mul_(0.5)
+    return torch.ops.aten.gelu_(x)
+
+
 PYTORCH_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
     SWIGLU: lambda x: F.silu(x[:, 0::2].contiguous(), inplace=True).mul_(x[:, 1::2]),
-    "gelu": torch.ops.aten.gelu_,
+    "gelu": gelu_in_place,
     "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
     "quick_gelu": lambda x: x.mul_((1.702 * x).sigmoid_()),
 }

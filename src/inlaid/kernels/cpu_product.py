@@ -17,21 +17,22 @@ Product = Callable[[Tensor], Tensor]
 IS_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 COMPILED_ACTIVATIONS = {SWIGLU: 1, "gelu_tanh": 2}
 ONEDNN_ACTIVATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
+LEAST_BLOCK_ROWS = 32
 
 
-def prepare_cpu_product(matrix: Matrix, dtype: torch.dtype, *, few_rows: bool) -> Product:
+def prepare_cpu_product(matrix: Matrix, dtype: torch.dtype, *, in_decoder: bool) -> Product:
     is_exact = matrix.weight.dtype in (torch.bfloat16, torch.float32)
-    if few_rows and is_exact and matrix.weight.is_cpu and dtype == torch.float32 and native.library():
+    if in_decoder and is_exact and matrix.weight.is_cpu and dtype == torch.float32 and native.library():
         return _CompiledProduct(matrix)
     if matrix.scales is not None:  # bfloat16 holds every FP8 value
-        unscaled = prepare_cpu_product(Matrix(matrix.weight.bfloat16()), torch.float32, few_rows=few_rows)
+        unscaled = prepare_cpu_product(Matrix(matrix.weight.bfloat16()), torch.float32, in_decoder=in_decoder)
         return _then(partial(_emulated_fp8_product, unscaled, matrix.scales, matrix.bias), matrix.activation)
     weight, _, bias, activation = matrix
     stored_in_16_bits, weight = weight.element_size() == 2, weight.to(dtype, copy=weight.is_cpu)  # not the file's view
     if weight.is_cpu and IS_X86 and dtype == torch.float32:
-        if few_rows and stored_in_16_bits and _fits_fbgemm(weight):  # float16 weights, float32 arithmetic
+        if in_decoder and stored_in_16_bits and _fits_fbgemm(weight):  # float16 weights, float32 arithmetic
             return _then(partial(_fbgemm_product, torch.ops.quantized.linear_prepack_fp16(weight, bias)), activation)
-        if not few_rows and torch.backends.mkldnn.is_available():  # MKL, behind `F.linear`, is slow on AMD's cores
+        if not in_decoder and torch.backends.mkldnn.is_available():  # MKL, behind `F.linear`, is slow on AMD's cores
             product = partial(_onednn_product, torch.ops.mkldnn._reorder_linear_weight(weight, 1024), bias)
             if activation in ONEDNN_ACTIVATIONS:
                 return partial(product, *ONEDNN_ACTIVATIONS[activation])
@@ -93,4 +94,15 @@ def _fbgemm_product(packed: torch.ScriptObject, x: Tensor) -> Tensor:
 
 
 def _onednn_product(packed: Tensor, bias: Tensor | None, activation: str, variant: str, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, activation, [], variant)
+    """In blocks whose lengths are powers of two, since oneDNN compiles and keeps a megabyte for each new shape."""
+    blocks: list[Tensor] = []
+    done = 0
+    while not blocks or done < len(x):
+        length = max(LEAST_BLOCK_ROWS, 1 << (len(x) - done).bit_length() >> 1)
+        block = x[done : done + length]
+        padded = block if len(block) == length else F.pad(block, (0, 0, 0, length - len(block)))
+        blocks.append(
+            torch.ops.mkldnn._linear_pointwise.default(padded, packed, bias, activation, [], variant)[: len(block)]
+        )
+        done += length
+    return torch.cat(blocks) if len(blocks) > 1 else blocks[0]

@@ -33,15 +33,15 @@ _compiled: set[Any] = set()
 
 
 def prepare_product(
-    matrix: Matrix, dtype: torch.dtype, *, few_rows: bool, is_deterministic: bool = False, in_float32: bool = False
+    matrix: Matrix, dtype: torch.dtype, *, in_decoder: bool, is_deterministic: bool = False, in_float32: bool = False
 ) -> Product:
-    """For rows of `dtype`. `few_rows` says that it is a decoder's, whose rows come from many requests, or from one."""
+    """For rows of `dtype`. A decoder's rows may be few, or come from many requests. A tower's do neither."""
     if not uses_triton(matrix.weight.device):
-        product = prepare_cpu_product(matrix, torch.float32 if in_float32 else dtype, few_rows=few_rows)
+        product = prepare_cpu_product(matrix, torch.float32 if in_float32 else dtype, in_decoder=in_decoder)
         return (lambda x: product(x.float())) if in_float32 else product
     if matrix.scales is None:
         matrix = matrix._replace(weight=matrix.weight.to(dtype, copy=matrix.weight.is_cpu).contiguous())
-    return _DeviceProduct(matrix, dtype, torch.float32 if in_float32 else dtype, few_rows, is_deterministic)
+    return _DeviceProduct(matrix, dtype, torch.float32 if in_float32 else dtype, in_decoder, is_deterministic)
 
 
 def takes_fp8(layer: Any) -> bool:
@@ -51,15 +51,25 @@ def takes_fp8(layer: Any) -> bool:
 
 class _DeviceProduct:
     def __init__(
-        self, matrix: Matrix, dtype: torch.dtype, out_dtype: torch.dtype, few_rows: bool, is_deterministic: bool
+        self, matrix: Matrix, dtype: torch.dtype, out_dtype: torch.dtype, in_decoder: bool, is_deterministic: bool
     ) -> None:
         self._matrix, self._out_dtype, self.takes_fp8 = matrix, out_dtype, matrix.scales is not None
-        is_fixed = is_deterministic and few_rows  # a tower then runs one item at a time, which fixes its shapes
-        self._has_lone = few_rows and not is_fixed
+        is_fixed = is_deterministic and in_decoder  # a tower then runs one item at a time, which fixes its shapes
+        self._has_lone = in_decoder and not is_fixed
         limit = 512 if out_dtype.itemsize > 2 else MOST_ROWS[-1]  # the largest tiles have no room for such an output
         self._tilings = [choose_tiling(matrix, min(most, limit), is_fixed or dtype != out_dtype) for most in MOST_ROWS]
         weight, _, bias, activation = matrix
-        kind = weight.shape, weight.dtype, weight.device, dtype, out_dtype, bias is None, activation, few_rows, is_fixed
+        kind = (
+            weight.shape,
+            weight.dtype,
+            weight.device,
+            dtype,
+            out_dtype,
+            bias is None,
+            activation,
+            in_decoder,
+            is_fixed,
+        )
         if weight.is_cuda and kind not in _compiled:  # now, since a rehearsal meets only some classes
             _compiled.add(kind)
             for num_rows in (1, 2, *(most + 1 for most in MOST_ROWS[:-1])):

@@ -31,8 +31,8 @@ class SelfAttention:
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         q_width, kv_width = num_heads * head_size, num_kv_heads * head_size
         widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.qkv = linear(weights, width, widths, bias=qkv_bias, few_rows=True)
-        self.out = linear(weights, q_width, {"o_proj": width}, bias=out_bias, few_rows=True)
+        self.qkv = linear(weights, width, widths, bias=qkv_bias, in_decoder=True)
+        self.out = linear(weights, q_width, {"o_proj": width}, bias=out_bias, in_decoder=True)
         self.takes_fp8, self.head_norm = takes_fp8(self.qkv), None
         if head_norm_eps is not None:
             q_gains = weights.take("q_norm.weight", head_size).expand(num_heads, -1)

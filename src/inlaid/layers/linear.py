@@ -24,7 +24,7 @@ def linear(
     activation: str = "",
     pad_in: int = 0,
     pad_out: int = 0,
-    few_rows: bool = False,
+    in_decoder: bool = False,
 ) -> Product:
     """One product for all the checkpoint's layers in `outputs` (name to width), their results side by side.
 
@@ -57,10 +57,10 @@ def linear(
             for name, width in outputs.items()
         ]
         matrix = matrix._replace(bias=joined(biases))
-    return product_of(matrix._replace(activation=activation), weights, few_rows=few_rows)
+    return product_of(matrix._replace(activation=activation), weights, in_decoder=in_decoder)
 
 
-def product_of(matrix: Matrix, weights: Weights, *, few_rows: bool = True, in_float32: bool = False) -> Product:
+def product_of(matrix: Matrix, weights: Weights, *, in_decoder: bool = True, in_float32: bool = False) -> Product:
     return prepare_product(
-        matrix, weights.dtype, few_rows=few_rows, is_deterministic=weights.is_deterministic, in_float32=in_float32
+        matrix, weights.dtype, in_decoder=in_decoder, is_deterministic=weights.is_deterministic, in_float32=in_float32
     )

@@ -35,14 +35,14 @@ class GatedMLP(_MLP):
     """SwiGLU."""
 
     def __init__(
-        self, weights: Weights, width: int, inner: int, activation: str, *, bias: bool, few_rows: bool = False
+        self, weights: Weights, width: int, inner: int, activation: str, *, bias: bool, in_decoder: bool = False
     ) -> None:
         if activation != "silu":
             raise ValueError(f"hidden_act is {activation!r}, but a gated layer supports only 'silu'.")
         padding = -inner % WIDTH_MULTIPLE
         halves = {"gate_proj": inner, "up_proj": inner}
-        self.up = linear(weights, width, halves, bias=bias, activation=SWIGLU, pad_out=padding, few_rows=few_rows)
-        self.down = linear(weights, inner, {"down_proj": width}, bias=bias, pad_in=padding, few_rows=few_rows)
+        self.up = linear(weights, width, halves, bias=bias, activation=SWIGLU, pad_out=padding, in_decoder=in_decoder)
+        self.down = linear(weights, inner, {"down_proj": width}, bias=bias, pad_in=padding, in_decoder=in_decoder)
 
 
 class GeluMLP(_MLP):
@@ -55,11 +55,11 @@ class GeluMLP(_MLP):
         widths: tuple[int, int, int],
         activation: str,
         *,
-        few_rows: bool = False,
+        in_decoder: bool = False,
     ) -> None:
         if activation not in GELUS:
             raise ValueError(f"hidden_act is {activation!r}. Supported: {', '.join(GELUS)}.")
         self.up = linear(
-            weights, widths[0], {names[0]: widths[1]}, bias=True, activation=GELUS[activation], few_rows=few_rows
+            weights, widths[0], {names[0]: widths[1]}, bias=True, activation=GELUS[activation], in_decoder=in_decoder
         )
-        self.down = linear(weights, widths[1], {names[1]: widths[2]}, bias=True, few_rows=few_rows)
+        self.down = linear(weights, widths[1], {names[1]: widths[2]}, bias=True, in_decoder=in_decoder)

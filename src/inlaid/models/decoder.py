@@ -72,7 +72,7 @@ class Decoder(Model):
         if "lm_head.weight" not in weights and getattr(checkpoint.config, "tie_word_embeddings", False):
             self.head = product_of(Matrix(self.embedding[: self.vocab_size]), weights)
         else:
-            self.head = linear(weights.as_stored(), width, {"lm_head": self.vocab_size}, bias=False, few_rows=True)
+            self.head = linear(weights.as_stored(), width, {"lm_head": self.vocab_size}, bias=False, in_decoder=True)
 
     def _layer(self, config: Any, weights: Weights, index: int) -> DecoderLayer:
         attention = self._self_attention(config, weights / "self_attn", index)
@@ -90,7 +90,7 @@ class Decoder(Model):
     def _feed_forward(self, config: Any, weights: Weights, index: int) -> FeedForward:
         bias = getattr(config, "mlp_bias", False)
         inner = self.shard.share_of("intermediate_size", config.intermediate_size)
-        return GatedMLP(weights, config.hidden_size, inner, config.hidden_act, bias=bias, few_rows=True)
+        return GatedMLP(weights, config.hidden_size, inner, config.hidden_act, bias=bias, in_decoder=True)
 
     @property
     def reads_spans(self) -> bool:

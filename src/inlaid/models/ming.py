@@ -69,7 +69,7 @@ class Ming(Decoder):
         )  # fmt: skip
         width, inner = config.hidden_size, self.shard.share_of("moe_intermediate_size", config.moe_intermediate_size)
         shared_width = inner * config.num_shared_experts
-        shared = GatedMLP(weights / "shared_experts", width, shared_width, "silu", bias=False, few_rows=True)
+        shared = GatedMLP(weights / "shared_experts", width, shared_width, "silu", bias=False, in_decoder=True)
         return Experts(weights, width, inner, Router(weights, width, rule, ROUTERS, "expert_bias"), shared)
 
     @staticmethod

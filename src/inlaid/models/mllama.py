@@ -97,9 +97,9 @@ class GatedCrossAttention:
         width, own = config.hidden_size, weights / "cross_attn"
         self.index, self.head_size = index, width // config.num_attention_heads
         kv_widths = dict.fromkeys(("k_proj", "v_proj"), config.num_key_value_heads * self.head_size)
-        self.q = linear(own, width, {"q_proj": width}, bias=False, few_rows=True)
+        self.q = linear(own, width, {"q_proj": width}, bias=False, in_decoder=True)
         self.kv = linear(own, width, kv_widths, bias=False)
-        self.out = linear(own, width, {"o_proj": width}, bias=False, few_rows=True)
+        self.out = linear(own, width, {"o_proj": width}, bias=False, in_decoder=True)
         self.q_norm, self.k_norm = (
             Norm(own / name, self.head_size, config.rms_norm_eps) for name in ("q_norm", "k_norm")
         )

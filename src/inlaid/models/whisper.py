@@ -58,16 +58,16 @@ class WhisperLayer:
         names = ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm")
         self.norms = [Norm(weights / name, width, NORM_EPS, centred=True) for name in names]
 
-        def project(place: Weights, *outputs: str, few_rows: bool = True) -> Any:
+        def project(place: Weights, *outputs: str, in_decoder: bool = True) -> Any:
             return linear(
-                place, width, dict.fromkeys(outputs, width), bias=True, unbiased=["k_proj"], few_rows=few_rows
+                place, width, dict.fromkeys(outputs, width), bias=True, unbiased=["k_proj"], in_decoder=in_decoder
             )
 
         self.qkv, self.out = project(own, "q_proj", "k_proj", "v_proj"), project(own, "out_proj")
         self.cross_q, self.cross_out = project(cross, "q_proj"), project(cross, "out_proj")
-        self.cross_kv = project(cross, "k_proj", "v_proj", few_rows=False)
+        self.cross_kv = project(cross, "k_proj", "v_proj", in_decoder=False)
         widths = width, config.decoder_ffn_dim, width
-        self.mlp = GeluMLP(weights, ("fc1", "fc2"), widths, config.activation_function, few_rows=True)
+        self.mlp = GeluMLP(weights, ("fc1", "fc2"), widths, config.activation_function, in_decoder=True)
 
     def __call__(self, stream: Tensor, delta: Tensor | None, index: int, batch: Batch) -> Tensor:
         assert batch.cross is not None

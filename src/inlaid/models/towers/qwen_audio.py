@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inlaid.kernels.activation import gelu_in_place
 from inlaid.kernels.segment_attention import plan_segments
 from inlaid.layers.linear import linear
 from inlaid.layers.mlp import GeluMLP
@@ -60,6 +61,6 @@ class QwenAudioTower:
         x = chunks.mT[..., None]  # [chunks, bins, frames, channels]
         for product in self.convolutions:
             cells = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 2).unfold(2, 3, 2)
-            x = F.gelu(product(cells.flatten(3).flatten(0, 2))).view(*cells.shape[:3], -1)
+            x = gelu_in_place(product(cells.flatten(3).flatten(0, 2))).view(*cells.shape[:3], -1)
         rows = self.embed(x.permute(0, 2, 3, 1).flatten(2).flatten(0, 1)).view(len(x), x.shape[2], -1)
         return rows + self.places[: x.shape[2]]

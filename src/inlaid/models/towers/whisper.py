@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from inlaid.kernels.activation import gelu_in_place
 from inlaid.kernels.segment_attention import plan_segments
 from inlaid.layers.linear import linear
 from inlaid.layers.norm import Norm
@@ -25,7 +26,7 @@ class GeluConvolution:
 
     def __call__(self, clips: Sequence[Tensor]) -> Sequence[Tensor]:
         unfolded = [F.pad(clip, (0, 0, 1, 1)).unfold(0, 3, self.stride) for clip in clips]
-        return F.gelu(self.product(torch.cat(unfolded).flatten(1))).split([len(each) for each in unfolded])
+        return gelu_in_place(self.product(torch.cat(unfolded).flatten(1))).split([len(each) for each in unfolded])
 
 
 class WhisperTower:
