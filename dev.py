@@ -45,9 +45,9 @@ def install_cpu_torch() -> bool:
 
 
 def set_up(extras: str) -> None:
-    stamp = VENV / f"installed{extras}"
     wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if stamp.exists() and stamp.read_text() == wanted:
+    stamp = VENV / f"installed{extras}"
+    if any(each.exists() and each.read_text() == wanted for each in (stamp, VENV / "installed[dev]")):
         return
     print(f"Installing into {VENV}. This takes a few minutes, once.", file=sys.stderr)
     if not shutil.which("pip", path=PROGRAMS):

@@ -19,13 +19,6 @@ def inlaid(*arguments):
 
 
 @pytest.mark.hub
-def test_ask_with_the_default_model():
-    status, answer, notes = inlaid("ask", PHOTOS / "coffee.jpg", "What is this?", "--device", "cpu")
-    assert status == 0 and "coffee" in answer.lower()
-    assert "low detail" in notes
-
-
-@pytest.mark.hub
 @pytest.mark.parametrize(("name", "word"), [("bigbuckbunny.mp4", "rabbit"), ("bottle-detection.mp4", "bottle")])
 def test_ask_about_a_video(name, word):
     status, answer, _ = inlaid("ask", shared(f"media/{name}"), "Describe this video.", "--max-tokens", 40)

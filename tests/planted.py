@@ -1,0 +1,162 @@
+"""Plants faults that other engines have had, and checks that tests fail: `python tests/planted.py [KIND...]`.
+
+Each goes into a copy of the source. Each test that it names must pass without it, and fail with it.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parents[1]
+KINDS = {
+    1: "A cache key omits something",
+    2: "A hit, a chunk's edge or a preemption lands inside an item",
+    3: "Positions fall out of step",
+    4: "Media is found by searching for placeholders",
+    5: "One request kills or wedges the engine",
+    6: "An ordinary image is misread",
+    7: "Audio or video is misread",
+    8: "Memory grows",
+    9: "Preprocessing blocks the server",
+    10: "Streamed text is wrong",
+    11: "A hand-off loses state or leaks",
+    12: "Cross-attention or raw embeddings are a special case",
+}
+
+
+class Fault(NamedTuple):
+    kind: int
+    what: str
+    file: str
+    right: str
+    wrong: str
+    tests: str  # "file name" for each, where the name may be only a beginning
+
+
+FAULTS = [
+    Fault(1, "an item's shape isn't in its key", "prompt.py",
+          "data.shape, data.dtype.str, grid, num_rows)", "data.dtype.str)", "keys an_items_key"),
+    Fault(1, "a page's key has only the stand-in ids", "prompt.py",
+          "if media.is_ready else media.key", "if media.is_ready else bytes(32)",
+          "keys a_pages_key, invariance another_image_under"),
+    Fault(1, "a page's key has no positions", "prompt.py",
+          'rows["shift"] = prompt', "_ = prompt", "video the_same_frames_at_another_rate"),
+    Fault(2, "the rest of an item is filled from its row 0", "prompt.py",
+          "span.first_row + first - span.start)", "span.first_row)",
+          "invariance every_chunk_size, invariance every_cache_hit_length"),
+    Fault(2, "after a preemption, generated tokens lose their positions", "prompt.py",
+          "np.arange(start, end)[:, None] + self.position_delta", "np.arange(start, end)[:, None]",
+          "invariance preemption_at_every_step"),
+    Fault(3, "deltas are listed only for requests that have one", "runner/batches.py",
+          "[chunk.prompt.position_delta for chunk in chunks]",
+          "sorted((chunk.prompt.position_delta for chunk in chunks), key=lambda delta: not delta)",
+          "invariance text_image_and_video"),
+    Fault(3, "padding rows shift the deltas", "runner/batches.py",
+          "[chunk.prompt.position_delta for chunk in chunks] + [0] * len(padding)",
+          "[0] * len(padding) + [chunk.prompt.position_delta for chunk in chunks]", "invariance padding_rows"),
+    Fault(4, "a user's marker is read as one", "inputs/chat.py",
+          "return self._tokenizer.escape(part)", "return part",
+          "chat a_markers_spelling, server markers_stay_text"),
+    Fault(4, "a generated placeholder is taken for media", "runner/batches.py",
+          "        media_rows = (media_places >= 0)",
+          "        media_places[token_ids == getattr(self._model.config, 'image_token_id', -1)] = 0\n"
+          "        media_rows = (media_places >= 0)", "chat a_generated_placeholder"),
+    Fault(5, "a request that can't fit is admitted", "inputs/requests.py",
+          "if max_tokens > room:", "if False:", "isolation a_request_at_a_limit"),
+    Fault(5, "pages of an item that failed to encode stay cached", "scheduler/scheduler.py",
+          "            self.pages.forget(page)", "            pass",
+          "isolation an_item_that_fails_to_encode, simulation random_traffic"),
+    Fault(6, "a phone's photo stays sideways", "inputs/images.py",
+          "return int(image.getexif().get(ExifTags.Base.Orientation, 1))", "return 1",
+          "images exif_orientation, server one_picture"),
+    Fault(6, "black shows through transparency", "inputs/images.py",
+          'image.size, "white")', 'image.size, "black")', "images transparency"),
+    Fault(6, "16 bits are clipped to white", "inputs/images.py",
+          'if image.mode.startswith(("I", "F")):', "if False:", "images grey_keeps"),
+    Fault(7, "an array's own sample rate is ignored", "inputs/sounds.py",
+          "SAMPLE_RATE if audio.sample_rate is None else", "SAMPLE_RATE if True else",
+          "audio a_tone_keeps_its_pitch_and_length_in_any_array"),
+    Fault(7, "a clip's rotation is ignored", "inputs/clips.py",
+          "turn if index else _turn(frame)", "None", "video rotation"),
+    Fault(7, "every frame rate is taken for steady", "inputs/clips.py",
+          "self._is_steady = jitter <", "self._is_steady = True or jitter <", "video a_varying_rate"),
+    Fault(8, "a cycle holds each request's pixels", "inputs/requests.py",
+          "        requests[0].hands_off =",
+          "        (cycle := [prompt]).append(cycle)\n        requests[0].hands_off =",
+          "isolation pixels_are_freed, server_life 200_images"),
+    Fault(8, "a huge image is decoded before it is judged", "inputs/images.py",
+          "image = _open_file(io.BytesIO(source))", "(image := _open_file(io.BytesIO(source))).load()",
+          "isolation an_oversized_image"),
+    Fault(9, "the intake has one thread", "frontend.py",
+          "NUM_INTAKE_THREADS = 4096", "NUM_INTAKE_THREADS = 1", "async an_image_that_is_slow"),
+    Fault(9, "bodies are parsed on the event loop", "server/service.py",
+          "await asyncio.wrap_future(self._parsers.submit(without_frames, work))", "without_frames(work)",
+          "server_life a_stage_that_hangs"),
+    Fault(10, "a character is sent in parts", "detokenizer.py",
+          "if not alone.endswith(REPLACEMENT):", "if True:", "detokenizer random_ids, server joined_deltas"),
+    Fault(10, "the start of a stop string is sent", "detokenizer.py",
+          "keep_from = self._possible_stop()", "keep_from = len(self._held)", "detokenizer random_stop_strings"),
+    Fault(11, "the position delta is left behind", "disagg/messages.py",
+          "float(prompt.position_delta),", "0.0,", "split sampling_goes_on"),
+    Fault(11, "an abort in transit keeps its pages", "handoffs.py",
+          "pool.release([*missing.values()])", "pool.release([*missing.values()] * (request.loading is missing))",
+          "split_faults an_abort_in_each_state, simulation random_traffic"),
+    Fault(12, "cross-attention is always skipped", "runner/batches.py",
+          "runs.num_places > 0", "runs.num_places < 0",
+          "mllama 0_1_and_2_images, triton_server two_images"),
+    Fault(12, "a penalty counts an embedding's stand-in id", "prompt.py",
+          "mask[place.start : place.start + place.length] = False", "pass",
+          "embeddings own_embeddings_under_each_sampling_option"),
+    Fault(12, "a page's key leaves out a caller's rows", "prompt.py",
+          "hasher.update(span.media.data[span.rows].data)", "pass", "embeddings equal_rows_hit"),
+]  # fmt: skip
+
+
+def named_tests(fault):
+    for file, beginning in map(str.split, fault.tests.split(",")):
+        source = (ROOT / (path := f"tests/test_{file}.py")).read_text()
+        yield f"{path}::{source[source.index(f'def test_{beginning}') + 4 :].partition('(')[0]}"
+
+
+def planted(fault):
+    source = (ROOT / "src/inlaid" / fault.file).read_text()
+    assert source.count(fault.right) == 1, f"{fault.file} no longer has one place for the fault: {fault.what}"
+    return source.replace(fault.right, fault.wrong)
+
+
+def first_failure(checkout, *tests):
+    """Its message, or None. An error in setting a test up doesn't count."""
+    command = [sys.executable, "-m", "pytest", "--exitfirst", "--junit-xml=report.xml", *tests]
+    subprocess.run(command, cwd=checkout, capture_output=True, env=os.environ | {"PYTHONPATH": "src"}, check=False)
+    report = ElementTree.parse(checkout / "report.xml")
+    assert report.find(".//testcase") is not None and report.find(".//error") is None, f"{tests} didn't run"
+    return None if (failure := report.find(".//failure")) is None else failure.get("message").partition("\n")[0]
+
+
+def main(kinds):
+    faults, num_missed = [each for each in FAULTS if each.kind in kinds], 0
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("src", "tests"):
+            shutil.copytree(ROOT / name, (checkout := Path(folder)) / name)
+        shutil.copy(ROOT / "pyproject.toml", checkout)
+        (checkout / ".venv").symlink_to(ROOT / ".venv")
+        if failure := first_failure(checkout, *(test for fault in faults for test in named_tests(fault))):
+            sys.exit(f"A test fails with nothing planted: {failure}")
+        for fault in faults:
+            print(f"{fault.kind}. {KINDS[fault.kind]}: {fault.what}", flush=True)
+            (file := checkout / "src/inlaid" / fault.file).write_text(planted(fault))
+            for test in named_tests(fault):
+                failure = first_failure(checkout, test)
+                num_missed += failure is None
+                print(f"    {test}: {'MISSED IT' if failure is None else failure[:80]}", flush=True)
+            shutil.copyfile(ROOT / "src/inlaid" / fault.file, file)
+    sys.exit(f"{num_missed} tests missed their fault." if num_missed else 0)
+
+
+if __name__ == "__main__":
+    main([*map(int, sys.argv[1:])] or KINDS)

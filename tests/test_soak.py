@@ -1,0 +1,40 @@
+"""A short soak of a real server, and faults that it must report."""
+
+import asyncio
+
+from serving import SMALL_FLAGS, Server
+from typer.testing import CliRunner
+
+from inlaid.cli import app
+from inlaid.soak import run
+from inlaid.soak.traffic import Traffic
+
+# One sound request is refused, the others' answers depend on their number, and each leaks.
+FAULTY = """
+from inlaid.server import planning
+chat, kept = planning.Planner.chat, []
+def faulty(self, raw):
+    kept.append(bytearray(b"x") * 2**22)
+    if len(kept) == 5:
+        raise planning.InvalidRequest("Not now.")
+    job = chat(self, raw)
+    job.params.seed = len(kept)
+    return job
+planning.Planner.chat = faulty
+"""
+
+
+def test_a_sound_server_passes(families, monkeypatch):
+    monkeypatch.setattr(run, "MOST_GROWTH", float("inf"))  # so few requests don't warm it up
+    flags = "--requests", 60, "--concurrency", 8, "--image-side", 112, *SMALL_FLAGS
+    done = CliRunner().invoke(app, ["soak", *map(str, (families("qwen3_omni").folder, *flags))])
+    assert done.exit_code == 0, done.output
+    assert "48 sound, 6 malformed, 6 disconnecting" in done.stdout and "15 of 15 have the same" in done.stdout
+
+
+def test_a_faulty_server_fails(qwen_vl):
+    with Server(qwen_vl.folder, before=FAULTY) as server:
+        traffic, memory = Traffic(["image"], 96, 56, 0), run._Memory(server.process.pid, False)
+        faults = asyncio.run(run._Soak(traffic, run.Bounds(40, 120, 1), memory, 1e-4).run(server.port)).faults
+    for finding in ("it got 400", "gets other tokens when it is alone", "Host memory grew"):
+        assert finding in str(faults)
