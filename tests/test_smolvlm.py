@@ -101,6 +101,7 @@ def test_tokens_and_pixels_equal_the_processors(llm, processor, tmp_path, size, 
     np.testing.assert_array_equal(tiles, expected)
 
 
+@pytest.mark.slow
 def test_fp8_keeps_most_answers(llm):
     """Along float32's own greedy answers, so that every mode is judged on the same tokens."""
     questions = (
