@@ -32,7 +32,7 @@ from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adj
 from inlaid.kernels.rotary import HeadNorm, rotate, rotation_of
 from inlaid.kernels.routing import Rule, route
 from inlaid.kernels.segment_attention import plan_segments, segment_attention
-from inlaid.kernels.tiled_product import Tiling, tiled_product
+from inlaid.kernels.tiled_product import ProductTiling, tiled_product
 
 # Relative to the result's norm: a few roundings of the type.
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -331,7 +331,7 @@ def test_a_product_by_bulk_copies(interpreted, activation):
     if DEVICE == "cuda" and not backend.is_hopper(x.device):
         pytest.skip("needs Hopper")
     actual = tiled_product(
-        x, Matrix(weight, None, bias, activation), x.dtype, Tiling(64, 64, 64, 4, 2, True, is_resident=True)
+        x, Matrix(weight, None, bias, activation), x.dtype, ProductTiling(64, 64, 64, 4, 2, True, is_resident=True)
     )
     assert_close(actual, product_in_float64(x, weight, bias, activation))
 

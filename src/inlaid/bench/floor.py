@@ -32,13 +32,13 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     size, dtype = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)  # zeros would run faster than real data
     tuned = prepare_cpu_product(Matrix(right), dtype, in_decoder=False)  # on a GPU, cuBLAS
-    flops = 2 * size**3 / min(_time(lambda: left @ right.T, on_gpu), _time(lambda: tuned(left), on_gpu))
+    flops = 2 * size**3 / min(_median_time(lambda: left @ right.T, on_gpu), _median_time(lambda: tuned(left), on_gpu))
     data = torch.rand(2**17 if on_gpu else 2**15, 8192, device=device)
-    read_time = min(_time(data.sum, on_gpu), _time(lambda: data @ data[0], on_gpu))
+    read_time = min(_median_time(data.sum, on_gpu), _median_time(lambda: data @ data[0], on_gpu))
     return Ceilings(flops, data.nbytes / read_time)
 
 
-def _time(work: Callable[[], object], on_gpu: bool) -> float:
+def _median_time(work: Callable[[], object], on_gpu: bool) -> float:
     times = []
     for _ in range(11):
         if on_gpu:

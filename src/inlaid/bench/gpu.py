@@ -15,7 +15,7 @@ import transformers
 
 from inlaid.bench.floor import gpu_for, measure_ceilings
 from inlaid.bench.loads import time_mixed
-from inlaid.bench.omni import Ming, QwenOmni
+from inlaid.bench.omni import QwenOmni, ShortMing
 from inlaid.bench.report import Figure, Report
 from inlaid.bench.spread import describe_spread
 from inlaid.bench.subjects import Files, LlamaVision, QwenVL, SmallQwenVL, Subject
@@ -30,7 +30,7 @@ SUBJECTS: dict[str, type[Subject]] = {
     "qwen3-vl-2b": SmallQwenVL,
     "llama-3.2-11b-vision": LlamaVision,
     "qwen3-omni-30b-a3b": QwenOmni,
-    "ming-8-layers": Ming,
+    "ming-8-layers": ShortMing,
 }
 DECODE_TOKENS, PHOTOS_TOKENS = 256, 128
 QUESTION = random.Random(0).sample(range(100_000), 62)
@@ -80,7 +80,7 @@ def _measure(
     subject: Subject, answer: Answer, workloads: Sequence[str], num_runs: int, batch_size: int
 ) -> dict[str, list[float]]:
     def seconds(count: int, max_tokens: int) -> float:
-        return _time(partial(answer, subject.take(count), max_tokens, QUESTION))
+        return _wall_time(partial(answer, subject.take(count), max_tokens, QUESTION))
 
     seconds(1, DECODE_TOKENS if "decode" in workloads else 2)  # a warm-up, at every length that will be timed
     times = {"first-token": [seconds(1, 1) for _ in range(3 * num_runs)]}  # short, and so noisy
@@ -95,7 +95,7 @@ def _measure(
         for index in range(3 * num_runs):
             answer(seen := subject.take(1), 1, QUESTION)
             question = random.Random(index + 1).sample(range(100_000), FOLLOW_UP_TOKENS)
-            times["follow-up"].append(_time(partial(answer, seen, 1, question)))
+            times["follow-up"].append(_wall_time(partial(answer, seen, 1, question)))
     return times
 
 
@@ -110,13 +110,13 @@ def _spread(subject: Subject, llm: LLM) -> list[str]:
 def _text_decode(llm: LLM, num_runs: int) -> list[float]:
     def seconds(max_tokens: int) -> float:
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
-        return _time(partial(llm.generate, {"prompt_token_ids": QUESTION}, params, use_tqdm=False))
+        return _wall_time(partial(llm.generate, {"prompt_token_ids": QUESTION}, params, use_tqdm=False))
 
     seconds(2)
     return [(seconds(DECODE_TOKENS) - seconds(1)) / (DECODE_TOKENS - 1) for _ in range(num_runs)]
 
 
-def _time(work: Callable[[], object]) -> float:
+def _wall_time(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began

@@ -157,7 +157,7 @@ class QwenOmni(_Omni):
         }
 
 
-class Ming(_Omni):
+class ShortMing(_Omni):
     opening = tuple(MING_TOKENS.values())[:6]
     num_opening_tokens = SIDE_CELLS**2 + NUM_FRAMES // 4 + 4
     num_items = 2

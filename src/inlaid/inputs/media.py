@@ -80,7 +80,7 @@ class MediaLoader:
 
         def decode() -> Sequence[Piece]:
             plan = first_plan
-            if not reader.takes_whole(header.size, plan) or (pixels := decode_plain_jpeg(header, source)) is None:
+            if not reader.resizes_on_device(header.size, plan) or (pixels := decode_plain_jpeg(header, source)) is None:
                 image = decode_image(header)
                 plan = self._checked(reader, reader.plan(*image.size, options), image.size)  # it may have been turned
                 pixels = reader.pixels(image, plan)

@@ -13,7 +13,7 @@ from inlaid.kernels.fp8 import Quantised, Rows, parts_of, quantise
 from inlaid.kernels.routing import Routing
 
 
-class Tiling(NamedTuple):
+class ExpertTiling(NamedTuple):
     rows: int
     columns: int
     depth_bytes: int
@@ -23,13 +23,13 @@ class Tiling(NamedTuple):
 
 # By the most rows that an expert has on average. Each stays within an sm_89 card's shared memory.
 TILINGS = {
-    12: Tiling(16, 64, 256, 4, 4),
-    28: Tiling(32, 128, 128, 4, 4),
-    128: Tiling(64, 128, 128, 4, 4),
-    2**31: Tiling(128, 256, 64, 8, 4),
+    12: ExpertTiling(16, 64, 256, 4, 4),
+    28: ExpertTiling(32, 128, 128, 4, 4),
+    128: ExpertTiling(64, 128, 128, 4, 4),
+    2**31: ExpertTiling(128, 256, 64, 8, 4),
 }
 SUM_BLOCK = 1024
-LONE_UP, LONE_DOWN = Tiling(1, 2, 2048, 2, 1), Tiling(1, 4, 512, 4, 1)
+LONE_UP, LONE_DOWN = ExpertTiling(1, 2, 2048, 2, 1), ExpertTiling(1, 4, 512, 4, 1)
 
 
 def run_experts(x: Tensor, gate_up: Rows, down: Rows, routing: Routing, is_deterministic: bool = False) -> Tensor:
@@ -75,7 +75,7 @@ def run_experts(x: Tensor, gate_up: Rows, down: Rows, routing: Routing, is_deter
     return out
 
 
-def _depth(tiling: Tiling, x: Tensor, whole: int) -> int:
+def _depth(tiling: ExpertTiling, x: Tensor, whole: int) -> int:
     return max(16, 32 // x.element_size(), min(tiling.depth_bytes // x.element_size(), next_power_of_2(whole)))
 
 

@@ -71,7 +71,7 @@ def write_rows(target: Rows, places: Tensor, rows: Tensor) -> None:
         target.index_put_((places,), rows)
 
 
-def read_rows(source: Rows, places: Tensor, dtype: torch.dtype) -> Tensor:
+def gather_rows(source: Rows, places: Tensor, dtype: torch.dtype) -> Tensor:
     if isinstance(source, Quantised):
         return Quantised(source.values.view(torch.uint8)[places].view(FP8), source.scales[places]).widened(dtype)
     return source.index_select(0, places)

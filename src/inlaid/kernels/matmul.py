@@ -13,21 +13,24 @@ from inlaid.kernels.cpu_product import Product, prepare_cpu_product
 from inlaid.kernels.fp8 import Quantised, quantise
 from inlaid.kernels.lone_product import lone_product
 from inlaid.kernels.matrix import Matrix
-from inlaid.kernels.tiled_product import Tiling, tiled_product
+from inlaid.kernels.tiled_product import ProductTiling, tiled_product
 
 MOST_ROWS = (8, 16, 64, 128, 256, 512, 2**31)  # in each class, which has one tiling for a matrix
-ANYWHERE = Tiling(64, 64, 128, 4, 3)  # within an sm_89 card's shared memory. The rest were measured on Hopper.
+ANYWHERE = ProductTiling(64, 64, 128, 4, 3)  # within an sm_89 card's shared memory. The rest were measured on Hopper.
 FEW_ROWS = {  # for a narrow matrix, and for a wide one
-    8: (Tiling(8, 32, 1024, 2, 4, early_lines=16, is_swapped=True), Tiling(8, 64, 256, 4, 5, True, is_swapped=True)),
-    16: (Tiling(16, 16, 1024, 2, 4, early_lines=16), Tiling(16, 64, 512, 4, 4, early_lines=8)),
+    8: (
+        ProductTiling(8, 32, 1024, 2, 4, early_lines=16, is_swapped=True),
+        ProductTiling(8, 64, 256, 4, 5, True, is_swapped=True),
+    ),
+    16: (ProductTiling(16, 16, 1024, 2, 4, early_lines=16), ProductTiling(16, 64, 512, 4, 4, early_lines=8)),
 }
 MIDDLING = (
-    Tiling(64, 32, 256, 4, 5, early_lines=16),
-    Tiling(64, 64, 256, 4, 6, True),
-    Tiling(64, 128, 256, 4, 4, True),
-    Tiling(128, 128, 128, 8, 5, True),
+    ProductTiling(64, 32, 256, 4, 5, early_lines=16),
+    ProductTiling(64, 64, 256, 4, 6, True),
+    ProductTiling(64, 128, 256, 4, 4, True),
+    ProductTiling(128, 128, 128, 8, 5, True),
 )
-LARGE = Tiling(128, 256, 128, 8, 3, True, is_resident=True)
+LARGE = ProductTiling(128, 256, 128, 8, 3, True, is_resident=True)
 
 _compiled: set[Any] = set()
 
@@ -85,7 +88,7 @@ class _DeviceProduct:
         return activate(F.linear(x, matrix.weight, matrix.bias), matrix.activation)
 
 
-def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> Tiling | None:
+def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> ProductTiling | None:
     """None for cuBLAS, which is as fast unless an activation follows, but sums in an order that the rows decide."""
     weight, is_fp8 = matrix.weight, matrix.scales is not None
     (num_columns, depth), is_large = weight.shape, most_rows > 512
@@ -99,7 +102,7 @@ def choose_tiling(matrix: Matrix, most_rows: int, is_fixed: bool) -> Tiling | No
     if most_rows in FEW_ROWS and not (is_fixed and is_fp8):
         return FEW_ROWS[most_rows][num_columns > 4096]
 
-    def count_waves(tiling: Tiling) -> int:
+    def count_waves(tiling: ProductTiling) -> int:
         num_tiles = cdiv(most_rows, tiling.rows) * cdiv(num_columns, tiling.columns)
         return cdiv(num_tiles, num_multiprocessors(weight.device))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from inlaid.kernels import native
 from inlaid.kernels.backend import await_inputs, is_hopper, jit, next_power_of_2, num_multiprocessors, tl
-from inlaid.kernels.fp8 import Rows, parts_of, read_rows
+from inlaid.kernels.fp8 import Rows, gather_rows, parts_of
 from inlaid.kernels.paging import Group, PagedPlan, Tiles
 from inlaid.kernels.tiles import QUERY_TILE, base2_scale, keys_per_block, load_channels, softmax_step
 
@@ -45,7 +45,7 @@ def _attend(queries: Tensor, cache: Rows, group: Group) -> Tensor:
         if kernels.attend_to_slots(*addresses, *sizes, torch.get_num_threads()):
             raise MemoryError
         return out
-    history = read_rows(cache, group.slots, queries.dtype).view(num_sequences, num_keys, -1, head_size)
+    history = gather_rows(cache, group.slots, queries.dtype).view(num_sequences, num_keys, -1, head_size)
     keys, values = history.transpose(1, 2).chunk(2, 1)
     if num_queries == 1:  # a KV head's query heads pass as its queries, so that its keys are read once
         queries = queries.view(num_sequences, keys.shape[1], -1, head_size)

@@ -22,19 +22,19 @@ from inlaid.kernels.backend import (
 from inlaid.kernels.tiles import base2_scale, cut_into_tiles, keys_per_block, load_channels, softmax_step
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     queries: int
     keys: int
     num_warps: int
     num_stages: int
 
 
-SHORT, LONG = Tiling(64, 64, 4, 1), Tiling(128, 64, 8, 3)
+SHORT, LONG = AttentionTiling(64, 64, 4, 1), AttentionTiling(128, 64, 8, 3)
 
 
 class SegmentTiles(NamedTuple):
     tiles: Tensor  # [tiles, 4] of (first query, the queries' end, first key, the keys' end)
-    tiling: Tiling
+    tiling: AttentionTiling
 
 
 # For PyTorch, the rows of the queries and of the keys, [segments, length], for the segments of each shape.

@@ -16,7 +16,7 @@ from inlaid.kernels.fp8 import Rows, parts_of
 from inlaid.kernels.matrix import Matrix, finished
 
 
-class Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
     rows: int
     columns: int
     depth_bytes: int
@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
     is_swapped: bool = False  # the tensor cores take at least 16 rows on the left, but 8 on the right
 
 
-def tiled_product(x: Rows, matrix: Matrix, dtype: torch.dtype, tiling: Tiling) -> Tensor:
+def tiled_product(x: Rows, matrix: Matrix, dtype: torch.dtype, tiling: ProductTiling) -> Tensor:
     (values, row_scales), (num_columns, depth) = parts_of(x), matrix.weight.shape
     num_rows, device, block_depth = values.shape[0], values.device, tiling.depth_bytes // values.element_size()
     out = matrix.new_output(num_rows, dtype)

@@ -77,7 +77,7 @@ class MllamaImages(ImageReader):
     def pixels(self, image: Image.Image, plan: ImagePlan) -> np.ndarray:
         return np.asarray(resize(image, plan.sizes[0], self.resample))
 
-    def takes_whole(self, size: tuple[int, int], plan: ImagePlan) -> bool:
+    def resizes_on_device(self, size: tuple[int, int], plan: ImagePlan) -> bool:
         return size == plan.sizes[0]
 
     def pieces(self, media: Media) -> list[Piece]:

@@ -32,7 +32,7 @@ class PixelRange(NamedTuple):
     least: int
     most: int
 
-    def under(self, options: Mapping[str, Any]) -> "PixelRange":
+    def with_options(self, options: Mapping[str, Any]) -> "PixelRange":
         size = check_mapping("size", options.get("size"), ("shortest_edge", "longest_edge", "min_pixels", "max_pixels"))
         least = options.get("min_pixels", size.get("shortest_edge", size.get("min_pixels")))
         most = options.get("max_pixels", size.get("longest_edge", size.get("max_pixels")))
@@ -43,10 +43,17 @@ class PixelRange(NamedTuple):
         # A bound that is given moves an inherited one out of its way.
         return PixelRange(least or min(self.least, most or self.least), most or max(self.most, least or self.most))
 
-    def under_saved(self, settings: Mapping[str, Any]) -> "PixelRange":
+    def with_saved(self, settings: Mapping[str, Any]) -> "PixelRange":
         """A fine-tune often lowers only `max_pixels`, to below the least that it inherited."""
-        sized = self.under({"size": settings.get("size")})
-        return sized.under({"min_pixels": settings.get("min_pixels")}).under({"max_pixels": settings.get("max_pixels")})
+        limits = self
+        for name in ("size", "min_pixels", "max_pixels"):
+            limits = limits.with_options({name: settings.get(name)})
+        return limits
+
+
+def features_per_row(vision_config: Any) -> int:
+    """An embedding, and one more for each of the decoder's first layers that the tower feeds."""
+    return 1 + len(getattr(vision_config, "deepstack_visual_indexes", ()))
 
 
 class _CellReader(Reader):
@@ -61,7 +68,7 @@ class _CellReader(Reader):
         self.merge = vision.spatial_merge_size
         self.cell_size = vision.patch_size * self.merge
         self.resample = settings.get("resample", Image.Resampling.BICUBIC)
-        self.row_width *= 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+        self.row_width *= features_per_row(vision)
 
     def _fit(self, width: int, height: int, least: float, most: float) -> ImagePlan:
         cell, sides = self.cell_size, (height, width)
@@ -98,22 +105,24 @@ class QwenImages(_CellReader, ImageReader):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, Modality.IMAGE, checkpoint.config.image_token_id, checkpoint.image_settings)
-        self.defaults = PixelRange(56 * 56, 28 * 28 * 1280).under_saved(checkpoint.image_settings)
+        self.defaults = PixelRange(56 * 56, 28 * 28 * 1280).with_saved(checkpoint.image_settings)
         self.low_detail = {"max_pixels": min(512 * 512, self.defaults.most)}
 
     def resolve_options(self, layers: Layers) -> PixelRange:
         options = self.defaults
         for layer in layers:
-            options = options.under(layer)
+            options = options.with_options(layer)
         return options
 
     def plan(self, width: int, height: int, options: PixelRange) -> ImagePlan:
         return self._fit(width, height, *options)
 
     def pixels(self, image: Image.Image, plan: ImagePlan) -> np.ndarray:
-        return np.asarray(image if self.takes_whole(image.size, plan) else resize(image, plan.sizes[0], self.resample))
+        return np.asarray(
+            image if self.resizes_on_device(image.size, plan) else resize(image, plan.sizes[0], self.resample)
+        )
 
-    def takes_whole(self, size: tuple[int, int], plan: ImagePlan) -> bool:
+    def resizes_on_device(self, size: tuple[int, int], plan: ImagePlan) -> bool:
         is_near = math.prod(size) <= 2 * math.prod(plan.sizes[0])  # or resizing it first saves memory
         return is_near and self.resample == Image.Resampling.BICUBIC and rows_come_first(size, plan.sizes[0])
 
@@ -154,7 +163,7 @@ class _QwenVideos(_CellReader, VideoReader):
     def resolve_options(self, layers: Layers) -> tuple[FrameChoice, ClipSize]:
         choice, size = self.default_choice, self.defaults
         for layer in layers:
-            choice = (FrameChoice() if layer.keys() & {"fps", "num_frames"} else choice).under(layer)
+            choice = (FrameChoice() if layer.keys() & {"fps", "num_frames"} else choice).with_options(layer)
             size = self._size_under(size, layer)
         return choice, size
 
@@ -162,8 +171,8 @@ class _QwenVideos(_CellReader, VideoReader):
         return np.asarray(resize(frame, plan.sizes[0], self.resample))
 
     def _size_under(self, size: ClipSize, options: Mapping[str, Any]) -> ClipSize:
-        frame = size.frame.under({name: options[name] for name in options.keys() - {"size"}})
-        return ClipSize(frame, size.clip.under({"size": options.get("size")}))
+        frame = size.frame.with_options({name: options[name] for name in options.keys() - {"size"}})
+        return ClipSize(frame, size.clip.with_options({"size": options.get("size")}))
 
     def _count_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> int:
         choice.refuse_both()
@@ -182,8 +191,8 @@ class Qwen2Videos(_QwenVideos):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.steps_per_second: Any = getattr(checkpoint.config.vision_config, "tokens_per_second", None)
-        frame = PixelRange(128 * 28 * 28, MOST_PIXELS).under_saved(checkpoint.video_settings)
-        frame = frame.under({"max_pixels": min(frame.most, FRAME_CELLS * self.cell_size**2)})
+        frame = PixelRange(128 * 28 * 28, MOST_PIXELS).with_saved(checkpoint.video_settings)
+        frame = frame.with_options({"max_pixels": min(frame.most, FRAME_CELLS * self.cell_size**2)})
         self.defaults = self._size_under(
             ClipSize(frame, PixelRange(1, 1)), {"max_video_tokens": self.saved_cap or 16384}
         )
@@ -193,7 +202,7 @@ class Qwen2Videos(_QwenVideos):
         if "max_video_tokens" in options:  # a tenth is left for the text
             num_tokens = check_integer("max_video_tokens", options["max_video_tokens"], 1, MOST_PIXELS)
             most = int(num_tokens * self.cell_size**2 * 0.9) * self.slice_frames
-        return ClipSize(size.frame.under(options), PixelRange(1, most))
+        return ClipSize(size.frame.with_options(options), PixelRange(1, most))
 
     def choose_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> list[int]:
         step, count = self.slice_frames, self._count_frames(num_frames, frame_rate, choice)
@@ -235,7 +244,7 @@ class Qwen3Videos(_QwenVideos):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        clip = PixelRange(128 * 32 * 32, 768 * 32 * 32).under({"size": checkpoint.video_settings.get("size")})
+        clip = PixelRange(128 * 32 * 32, 768 * 32 * 32).with_options({"size": checkpoint.video_settings.get("size")})
         cap = self.saved_cap or FRAME_CELLS * bool(checkpoint.video_settings.get("cap_pixels_per_frame"))
         most = max(cap * self.cell_size**2, int(clip.least * 1.05)) if cap else MOST_PIXELS
         self.defaults = ClipSize(PixelRange(1, most), clip)

@@ -8,7 +8,7 @@ from torch import Tensor
 from inlaid.layers.weights import Weights
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.decoder import Decoder
-from inlaid.models.qwen_readers import Qwen2Videos, Qwen3Videos, QwenImages
+from inlaid.models.qwen_readers import Qwen2Videos, Qwen3Videos, QwenImages, features_per_row
 from inlaid.models.readers import Reader
 from inlaid.models.towers.pixels import CLIP_COLOURS, PLAIN_COLOURS, PixelScaler
 from inlaid.models.towers.qwen import Qwen2Tower, Qwen3Tower, Qwen25Tower, QwenTower
@@ -21,7 +21,7 @@ class _QwenVL(Decoder):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(checkpoint, weights)
-        self.row_width *= 1 + len(getattr(checkpoint.config.vision_config, "deepstack_visual_indexes", ()))
+        self.row_width *= features_per_row(checkpoint.config.vision_config)
         if not weights.has_towers:
             return
         self.scalers = {

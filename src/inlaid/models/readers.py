@@ -76,8 +76,8 @@ class ImageReader(Reader, ABC):
     def pixels(self, image: Image.Image, plan: ImagePlan) -> np.ndarray:
         """The encoder's input for an upright RGB image, as uint8: scaling it is the device's work."""
 
-    def takes_whole(self, size: tuple[int, int], plan: ImagePlan) -> bool:
-        """Whether `pixels` are the image's own, since the device resizes them."""
+    def resizes_on_device(self, size: tuple[int, int], plan: ImagePlan) -> bool:
+        """If so, `pixels` returns the image at its own size."""
         return False
 
     @abstractmethod
@@ -98,7 +98,7 @@ class FrameChoice(NamedTuple):
     fps: float | None = None
     num_frames: int | None = None
 
-    def under(self, options: Mapping[str, Any]) -> "FrameChoice":
+    def with_options(self, options: Mapping[str, Any]) -> "FrameChoice":
         fps, count = options.get("fps", self.fps), options.get("num_frames", self.num_frames)
         return FrameChoice(
             None if fps is None else check_number("fps", fps, 1e-6, 1e6),

@@ -136,7 +136,7 @@ class SmolVLMVideos(VideoReader):
     def resolve_options(self, layers: Layers) -> tuple[FrameChoice, TileOptions]:
         choice, longest_edge = FrameChoice(), self.longest_edge
         for layer in layers:
-            choice, longest_edge = choice.under(layer), _longest_edge(layer, longest_edge)
+            choice, longest_edge = choice.with_options(layer), _longest_edge(layer, longest_edge)
         return choice, TileOptions(False, longest_edge)
 
     def choose_frames(self, num_frames: int, frame_rate: float, choice: FrameChoice) -> list[int]:
