@@ -43,19 +43,21 @@ def test_bad_lines_get_errors_and_the_rest_equal_the_python_api(qwen_vl, tmp_pat
         "[]",
         " ",
         completion,
+        line("route", "Hi").replace(CHAT, "/v1/embeddings"),
     ]
     (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig") + b'\r\n{"custom_id": "\xe9"}')
     results, notes = run(qwen_vl, tmp_path)
     errors = sorted((each["error"]["message"], each["custom_id"]) for each in results if each["error"])
     causes = [
+        "Line 10: It isn't valid JSON in UTF-8",
         "Line 3: It isn't valid JSON",
         "Line 4: Image at",
         "Line 5: The custom_id 'good' is that of line 1",
         "Line 6: It must be",
-        "Line 9: It isn't valid JSON in UTF-8",
+        "Line 9: url must be /v1/chat/completions or /v1/completions, not '/v1/embeddings'",
     ]
     assert [message[: len(cause)] for (message, _), cause in zip(errors, causes, strict=True)] == causes
-    assert errors[1][1] == "broken" and "7 results, of which 5 are errors" in notes and "'gpt-4o' run on" in notes
+    assert errors[2][1] == "broken" and "8 results, of which 6 are errors" in notes and "'gpt-4o' run on" in notes
     replies = {each["custom_id"]: each["response"] for each in results if not each["error"]}
     with small_llm(qwen_vl) as llm:
         [expected] = llm.chat([user(*parts)], SamplingParams(max_tokens=5, seed=1))

@@ -78,8 +78,10 @@ class _Run:
             raise InvalidRequest(f"The custom_id {brief(custom_id)} already has another line's result.")
         if (first := self._first_lines.setdefault(custom_id, line.number)) != line.number:
             raise InvalidRequest(f"The custom_id {brief(custom_id)} is that of line {first} too.")
-        if route not in (CHAT, COMPLETIONS) or str(request.get("method", "POST")).upper() != "POST":
-            raise InvalidRequest(f"Only a POST to {CHAT} or {COMPLETIONS} is supported.")
+        if route not in (CHAT, COMPLETIONS):
+            raise InvalidRequest(f"url must be {CHAT} or {COMPLETIONS}, not {brief(route)}.")
+        if str(method := request.get("method", "POST")).upper() != "POST":
+            raise InvalidRequest(f"method must be POST, not {brief(method)}.")
         if not isinstance(body, dict):
             raise InvalidRequest(f"body must be a JSON object, not {brief(body)}.")
         if isinstance(model := body.pop("model", None), str) and model not in self._models:
