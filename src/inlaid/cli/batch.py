@@ -4,8 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+from inlaid.children import starting_early
 from inlaid.cli.engine_flags import with_engine_flags
 from inlaid.config import DEFAULT_MODEL, Access
+from inlaid.gc_pause import gc_paused
 
 
 @with_engine_flags
@@ -23,7 +25,9 @@ def batch(
     """Run a file of requests. After a kill, the same command goes on where it stopped."""
     if not source.is_file():
         raise typer.BadParameter("it is read twice, so it can't be a pipe.", param_hint="IN")
-    from inlaid.server.batch import run_batch
-    from inlaid.server.service import Service
+    with starting_early("inlaid.engine_process"):
+        with gc_paused():
+            from inlaid.server.batch import run_batch
+            from inlaid.server.service import Service
 
-    run_batch(partial(Service, model, model, Access(), options), source, target, 2 * options["max_num_seqs"])
+        run_batch(partial(Service, model, model, Access(), options), source, target, 2 * options["max_num_seqs"])
