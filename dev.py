@@ -29,6 +29,8 @@ def run(program: str, *arguments: str, cwd: "Path | None" = None) -> int:
 
 def pip_install(*arguments: str, hide_errors: bool = False, programs: Path = PROGRAMS) -> bool:
     command = [str(programs / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+    if not sys.dont_write_bytecode:  # then Python compiles only what is used, which saves minutes
+        command.append("--no-compile")
     return subprocess.call(command, stdout=sys.stderr, stderr=subprocess.DEVNULL if hide_errors else None) == 0
 
 
@@ -81,12 +83,12 @@ def main(command: str = "--help", *arguments: str) -> int:
         return 0
     set_up("[dev]" if command in ("test", "lint") else "")
     if command == "test":
-        if not arguments:  # the whole suite, whose small models gain more from processes than from threads
+        if not arguments or arguments[:-1] == ("-m",):  # every file; small models gain most from processes
             set_up_triton_server()
             num_cores = os.cpu_count() or 1
             num_workers = min(4, num_cores)
             os.environ.setdefault("OMP_NUM_THREADS", str(min(4, num_cores // num_workers)))
-            arguments = (f"--numprocesses={num_workers}", "--dist=loadfile")
+            arguments = (f"--numprocesses={num_workers}", "--dist=loadfile", "--no-loadscope-reorder", *arguments)
         return run("pytest", *arguments, cwd=ROOT)
     if command == "lint":
         return max(run(*linter, cwd=ROOT) for linter in LINTERS)

@@ -1,4 +1,5 @@
 import os
+import re
 import secrets
 
 import pytest
@@ -18,11 +19,13 @@ settings.register_profile("usual", max_examples=100, derandomize=True, **QUIET)
 settings.load_profile("usual")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if (kept := item.get_closest_marker("slow_except")) and not re.fullmatch(*kept.args, item.callspec.id):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -88,6 +91,9 @@ def interpreted(monkeypatch):
     """Sends CPU tensors to the Triton kernels too. With a GPU they run there anyway."""
     pytest.importorskip("triton")
     if not torch.cuda.is_available():
+        from interpreter import skip_idle_work
+
         from inlaid.kernels import backend
 
+        skip_idle_work(monkeypatch)
         monkeypatch.setattr(backend, "TRITON_DEVICES", {"cpu"})

@@ -75,6 +75,7 @@ def test_bad_lines_get_errors_and_the_rest_equal_the_python_api(qwen_vl, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_after_kills_no_line_is_lost_or_repeated(llama, tmp_path):
     output, names = tmp_path / "out.jsonl", [f"line {index}" for index in range(300)]
     (tmp_path / "in.jsonl").write_text("\n".join(line(name, name, max_tokens=30, ignore_eos=True) for name in names))

@@ -18,6 +18,7 @@ def inlaid(*arguments):
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(("name", "word"), [("bigbuckbunny.mp4", "rabbit"), ("bottle-detection.mp4", "bottle")])
 def test_ask_about_a_video(name, word):
@@ -38,6 +39,7 @@ def test_ask_prints_what_the_python_api_gives(qwen_vl, tmp_path):
     assert "was cut" in notes and "low detail" not in notes
 
 
+@pytest.mark.slow
 def test_a_mistake_gets_one_clear_message(qwen_vl):
     for arguments, cause in [
         (["ask", "What", "is", "this?"], "There is no file 'What'"),

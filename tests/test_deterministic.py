@@ -60,6 +60,7 @@ def test_traffic_changes_no_bit(families, name):
     assert count_differences(families(name), deterministic=True) == 0
 
 
+@pytest.mark.slow_except("qwen3_vl_moe")
 @pytest.mark.parametrize("name", ["qwen3_vl_moe", "mllama"])
 def test_nor_in_fp8(families, name):
     assert count_differences(families(name), deterministic=True, **FP8) == 0
@@ -94,6 +95,7 @@ def test_workers_must_agree(llama, option):
             decode.generate("Hello", every_logprob(), disaggregated_params=passed_on(contexts, "generation_only"))
 
 
+@pytest.mark.slow
 def test_ranks_change_no_bit_between_runs(ming):
     prompts, params = [ming.prompt("Only text"), ming.prompt("See ", picture(0))], every_logprob(3, logprobs=200)
     with small_llm(ming, device="cpu", deterministic=True, tensor_parallel_size=4, enable_prefix_caching=False) as llm:
@@ -107,6 +109,7 @@ def test_ranks_change_no_bit_between_runs(ming):
     np.testing.assert_allclose(first, expected, atol=LIKE_REFERENCE)
 
 
+@pytest.mark.slow
 def test_verify_demands_every_bit(qwen_vl, monkeypatch):
     def failures():
         config = EngineConfig(**SMALL | {"dtype": DTYPE, "deterministic": True})

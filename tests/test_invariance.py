@@ -41,6 +41,7 @@ def test_the_chunk_test_catches_rows_that_restart_at_zero(vision_family, monkeyp
         check_every_chunk_size(vision_family)
 
 
+@pytest.mark.slow_except("(llama|mllama|smolvlm|qwen2_5_vl|qwen3_vl)-3")
 @pytest.mark.parametrize("block_size", [1, 3])
 def test_every_cache_hit_length(family, block_size):
     expected = plain_rig(family).run(two_image_prompt(family), every_logprob(3))
@@ -57,6 +58,7 @@ def test_every_cache_hit_length(family, block_size):
         assert_same(output, expected)
 
 
+@pytest.mark.slow_except("(mllama|qwen2_5_vl)-.*|.*-True-True")
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("caching", [True, False])
 def test_preemption_at_every_step(family, overlap, caching):
@@ -97,9 +99,11 @@ def test_text_image_and_video_requests_in_every_order(family):
 
 
 @pytest.mark.parametrize(("num_padding", "tile_size"), [(1, 1), (3, 1), (11, 8)])
-def test_padding_rows_change_nothing(qwen_vl, num_padding, tile_size, interpreted):
+def test_padding_rows_change_nothing(qwen_vl, num_padding, tile_size, request):
     """Graphs pad a batch, and attend in small tiles. This does the same without a GPU."""
     prompts, params = [qwen_vl.prompt("Hi"), qwen_vl.prompt("See", picture(0, 56, 56), "now")], every_logprob(2)
+    expected = [plain_rig(qwen_vl).run(prompt, params) for prompt in prompts]
+    request.getfixturevalue("interpreted")
     rig = Rig(qwen_vl, enforce_eager=True)
     build = rig.engine.runner.builder.build
 
@@ -110,10 +114,11 @@ def test_padding_rows_change_nothing(qwen_vl, num_padding, tile_size, interprete
     rig.engine.runner.builder.build = padded
     requests = [rig.add(prompt, params) for prompt in prompts]
     rig.finish()
-    for prompt, request in zip(prompts, requests, strict=True):
-        assert_same(rig.output(request), plain_rig(qwen_vl).run(prompt, params))
+    for each, lone in zip(requests, expected, strict=True):
+        assert_same(rig.output(each), lone)
 
 
+@pytest.mark.slow_except("qwen2_5_vl-0|mllama-1|smolvlm2-2|qwen3_omni-3")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_in_tiny_pools(family, seed):
     rng = random.Random(seed)

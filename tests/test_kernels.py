@@ -230,6 +230,7 @@ def test_a_row_of_nan_still_draws_an_id_in_the_vocabulary(form):
     assert 0 <= draw(torch.full((1, 300), torch.nan, device=DEVICE), None).item() < 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89])
 def test_every_kernel_compiles_for_smaller_cards(capability):
     pytest.importorskip("triton")
@@ -308,7 +309,7 @@ def product_in_float64(x, weight, bias, activation=""):
 @pytest.mark.parametrize("is_deterministic", [False, True])
 @pytest.mark.parametrize(
     ("num_rows", "count", "width", "activation"),
-    [(1, 7, 150, ""), (1, 6, 4200, "swiglu"), (1, 16, 32, "gelu"), (70, 150, 70, "swiglu"), (5, 80, 160, "gelu_tanh")],
+    [(1, 7, 150, ""), (1, 38, 4200, "swiglu"), (1, 16, 32, "gelu"), (70, 150, 70, "swiglu"), (5, 80, 160, "gelu_tanh")],
 )
 def test_product(dtype, num_rows, count, width, activation, is_deterministic):
     x, bias = random(num_rows, width, dtype=dtype), random(count, dtype=dtype)

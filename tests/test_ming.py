@@ -55,6 +55,7 @@ def logit_error(ming, **options):
     return error
 
 
+@pytest.mark.slow_except("torch-.*")
 @pytest.mark.parametrize(("kernels", "step_tokens"), [("torch", 512), ("torch", 7), ("triton", 512)])
 def test_ming_logits_match_the_authors(ming, kernels, step_tokens, request):
     if kernels == "triton":

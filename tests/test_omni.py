@@ -151,6 +151,7 @@ def test_a_video_with_no_sound(qwen):
         rig.add(qwen.prompt(clip(0), mm_processor_kwargs=options), every_logprob())
 
 
+@pytest.mark.slow_except("qwen3_omni")
 def test_every_chunk_size_and_hit_length_is_the_same(omni):
     expected, rig, ends = plain_rig(omni).run(mixed(omni), exact(omni)), Rig(omni, block_size=1), set()
     for length in range(1, len(expected.prompt_token_ids)):
@@ -223,6 +224,7 @@ def test_wrong_counts_are_refused(omni, name):
     refuses(marker, [good, good], f"1 {name} placeholders .* 2 {name}s. {name.title()} 2 has none")
 
 
+@pytest.mark.slow_except("qwen3_omni")
 def test_sound_and_embeddings_over_http(omni):
     pytest.importorskip("openai")
     from serving import CHAT, Server, b64, media, user

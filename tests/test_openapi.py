@@ -16,6 +16,7 @@ from serving import Server
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 
 
+@pytest.mark.slow_except("qwen2_5_vl")
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "whisper"])
 def test_every_reply_is_as_described_and_none_is_a_500(families, name):
     with Server(families(name).folder, "--max-model-len", 48) as server:

@@ -86,6 +86,7 @@ def test_output_errors_and_file_names_are_only_ever_text(page):
     assert page.locator("b, img").count() == 0 and page.evaluate("window.ran") is None
 
 
+@pytest.mark.slow
 def test_a_speech_recogniser_transcribes(whisper):
     file = write_sound(tone(5))
     with Server(whisper.folder) as server, opened(server) as page:

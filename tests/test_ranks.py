@@ -9,6 +9,7 @@ from inlaid import Audio, EngineError
 from inlaid.verify.samples import melody
 
 
+@pytest.mark.slow_except("ming-2")
 @pytest.mark.parametrize(("name", "size"), [("llama", 2), ("ming", 2), ("qwen3_vl_moe", 2), ("ming", 4)])
 def test_ranks_match_one(families, name, size):
     family, outputs = families(name), []
@@ -24,6 +25,7 @@ def test_ranks_match_one(families, name, size):
         np.testing.assert_allclose(table(shared), table(lone), rtol=0, atol=LIKE_REFERENCE)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_stops_the_engine(llama):
     with small_llm(llama, device="cpu", tensor_parallel_size=2) as llm:
         llm._host.engine.followers.children[0][0].kill()
@@ -31,6 +33,7 @@ def test_a_rank_that_dies_stops_the_engine(llama):
             llm.generate("Hi", every_logprob())
 
 
+@pytest.mark.slow
 def test_what_cant_be_shared_is_refused(llama, mllama):
     with pytest.raises(ValueError, match="must be 1 for Mllama"):
         small_llm(mllama, device="cpu", tensor_parallel_size=2)

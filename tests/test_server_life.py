@@ -166,6 +166,7 @@ def events(response):
     return [line[6:].strip().decode() for line in response if line.startswith(b"data: ")]
 
 
+@pytest.mark.slow_except("60")
 @pytest.mark.parametrize("drain_seconds", [60, 0])
 def test_sigterm_drains(llama, drain_seconds):
     with Server(llama.folder, "--drain-seconds", drain_seconds) as server:
@@ -179,6 +180,7 @@ def test_sigterm_drains(llama, drain_seconds):
         assert server.process.wait(60) == 0 and not server.engine.is_running()
 
 
+@pytest.mark.slow
 def test_stalled_downloads_hold_up_nobody_and_end_with_their_clients_or_the_server(qwen_vl):
     flags = "--allowed-media-domains", "127.0.0.1", "--drain-seconds", 0
     with socket.create_server(("127.0.0.1", 0), backlog=200) as silent, Server(qwen_vl.folder, *flags) as server:
@@ -211,12 +213,14 @@ def test_if_the_engine_dies_everyone_hears_and_the_process_fails(llama):
         assert server.process.wait(60) == 1 and "process has died" in server.errors()
 
 
+@pytest.mark.slow
 def test_the_engine_ends_with_a_killed_server(llama):
     with Server(llama.folder) as server:
         server.process.kill()
         wait_until(lambda: not server.engine.is_running() or server.engine.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
 def test_a_start_that_fails_says_why(server, llama):
     for flags, cause in [
         (["--port", server.port], "Can't listen"),
@@ -228,6 +232,7 @@ def test_a_start_that_fails_says_why(server, llama):
         assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_verify_over_http_finds_a_server_that_misreads(families):
     naive = "from inlaid.inputs import media\nmedia.decode_image = lambda image: image.convert('RGB')"
     with Server(families("smolvlm").folder, before=naive, key="k") as server:
@@ -243,6 +248,7 @@ def test_verify_over_http_finds_a_server_that_misreads(families):
     }
 
 
+@pytest.mark.slow
 def test_the_http_benchmark_reports_both_workloads(qwen_vl):
     flags = ["--model", qwen_vl.folder, "--requests", 4, "--rate", 50, "--runs", 1, "--kv-cache-tokens", 4096, "--json"]
     output = subprocess.check_output(command("bench", "serve", *flags), env=ENVIRONMENT)

@@ -62,6 +62,7 @@ def largest_error(llm, processor, model, photos, options, reference_photos=None)
     return error
 
 
+@pytest.mark.slow_except("text|two")
 @pytest.mark.parametrize(
     ("names", "options"),
     [
@@ -78,6 +79,7 @@ def test_bundled_photos(llm, processor, model, names, options):
     assert largest_error(llm, processor, model, [PHOTOS / name for name in names], options) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chelsea.png", "rocket.jpg", "Landscape_6.jpg", "Portrait_8.jpg", "phototest.tif"])
 def test_other_peoples_photos(llm, processor, model, name):
     assert largest_error(llm, processor, model, [shared(f"media/{name}")], ONE_TILE) < TOLERANCE
@@ -88,6 +90,7 @@ def test_the_comparison_fails_for_another_photo(llm, processor, model):
     assert error > 100 * TOLERANCE
 
 
+@pytest.mark.slow_except(".333, 1001.-.*")
 @pytest.mark.parametrize("options", [{}, ONE_TILE, FEW_TILES], ids=["split", "whole", "few"])
 @pytest.mark.parametrize("size", [(600, 400), (333, 1001), (2500, 31), (4500, 3000)], ids=str)
 def test_tokens_and_pixels_equal_the_processors(llm, processor, tmp_path, size, options):

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from serving import SMALL_FLAGS, Server
 from typer.testing import CliRunner
 
@@ -32,6 +33,7 @@ def test_a_sound_server_passes(families, monkeypatch):
     assert "48 sound, 6 malformed, 6 disconnecting" in done.stdout and "15 of 15 have the same" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_faulty_server_fails(qwen_vl):
     with Server(qwen_vl.folder, before=FAULTY) as server:
         traffic, memory = Traffic(["image"], 96, 56, 0), run._Memory(server.process.pid, False)

@@ -77,6 +77,7 @@ def check_every_split(family, kind, **options):
         wait_for_baseline(encoder, prefill, decode, whole)
 
 
+@pytest.mark.slow_except("qwen2_5_vl-shm")
 @pytest.mark.parametrize(
     ("name", "transport"),
     [("smolvlm", "tcp"), ("qwen2_5_vl", "shm"), ("qwen3_vl", "auto"), ("mllama", "tcp"), ("ming", "auto")],

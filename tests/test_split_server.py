@@ -78,6 +78,7 @@ def test_one_command_serves_a_split_as_one_engine_would(qwen_vl):
         wait_until(lambda: not any(each.is_running() for each in (split.engine, *split.other_engines)))
 
 
+@pytest.mark.slow
 def test_a_tensor_parallel_prefill_worker_decodes_too(qwen_vl):
     messages = [user(media(picture(0)), "What?")]
     with small_llm(qwen_vl, device="cpu") as llm:

@@ -109,6 +109,7 @@ def test_requests_share_batches_and_cancelling_frees_one(llama, tmp_path):
     assert triton.process.returncode == 0
 
 
+@pytest.mark.slow
 @needs_triton
 def test_audio_in_each_form(whisper, tmp_path):
     file = write_sound(samples := melody(0, 7), codec="pcm_f32le")

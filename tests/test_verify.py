@@ -1,10 +1,13 @@
 """`inlaid verify` passes on a sound engine, and names each planted fault."""
 
+import re
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from harness import SMALL
+from tiny import EXPERTS
 from typer.testing import CliRunner
 
 from inlaid import layout
@@ -25,12 +28,22 @@ def run(family, **options):
     return verify(str(family.folder), EngineConfig(**SMALL | options), with_reference=True, announce=print)
 
 
+def with_every_expert_chosen(family, folder):
+    """Rounding can tip a near tie between experts, and with so few, one tip outweighs all other error."""
+    config = shutil.copytree(family.folder, folder / "model") / "config.json"
+    config.write_text(re.sub(r'(?<="num_experts_per_tok": )\d+', str(EXPERTS["num_experts"]), config.read_text()))
+    return replace(family, folder=config.parent)
+
+
 def failures(family):
     return {(check.modality, check.name): check.detail for check in run(family) if not check.passed}
 
 
+@pytest.mark.slow_except(".*-float32|qwen2_5_vl-.*|qwen3_omni-.*")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_sound_engine_passes(family, dtype):
+def test_a_sound_engine_passes(family, dtype, tmp_path):
+    if dtype == "bfloat16":
+        family = with_every_expert_chosen(family, tmp_path)
     checks = run(family, dtype=dtype)
     assert [check for check in checks if not check.passed] == []
     modalities = [
@@ -119,6 +132,7 @@ def test_the_command_prints_a_table_and_fails_with_its_status(llama, monkeypatch
     assert done.exit_code == 1 and done.stdout.count("| FAILED ") == 12
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("model", [DEFAULT_MODEL, DEFAULT_VIDEO_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_the_real_models_pass(model):

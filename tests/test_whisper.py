@@ -53,6 +53,7 @@ def error(whisper, output, samples):
     return np.abs(table(output) - reference_logprobs(whisper.model, inputs, output.outputs[0].token_ids)).max()
 
 
+@pytest.mark.slow_except("torch")
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 def test_logprobs_match_transformers(whisper, kernels, request):
     if kernels == "triton":
@@ -175,6 +176,7 @@ def real():
         yield llm
 
 
+@pytest.mark.slow_except("a melody|jfk.flac")
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [*SPEECH, "a melody"])
 def test_real_greedy_tokens_equal_transformers(real, name):
@@ -196,6 +198,7 @@ def test_real_greedy_tokens_equal_transformers(real, name):
         assert heard.language == "en" and heard.segments[0].token_ids == expected[4:-1]
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.hub
 @pytest.mark.parametrize("timestamps", [False, True])
 def test_real_speech_past_30_seconds(real, timestamps):
