@@ -28,7 +28,7 @@ def test_logprobs_match_transformers(family):
         assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
 
 
-@pytest.mark.slow_except("qwen2_5_vl|mllama")
+@pytest.mark.slow_except("qwen2_5_vl")
 def test_the_triton_kernels_match_transformers_too(family, interpreted):
     prompts = assorted_prompts(family)[1:3]
     with small_llm(family, max_num_batched_tokens=70) as llm:
