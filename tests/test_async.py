@@ -85,11 +85,12 @@ def test_leaving_a_stream_frees_its_request(llm, how):
 
 
 def test_an_image_that_is_slow_to_decode_holds_up_nobody(llm, qwen_vl, monkeypatch):
-    barrier, decode = threading.Event(), loading.decode_image
-    monkeypatch.setattr(loading, "decode_image", lambda image: barrier.wait(60) and decode(image))
+    begun, barrier, decode = threading.Event(), threading.Event(), loading.decode_image
+    monkeypatch.setattr(loading, "decode_image", lambda image: begun.set() or (barrier.wait(60) and decode(image)))
 
     async def main():
         held = asyncio.create_task(collect(llm.generate(qwen_vl.prompt(picture(0)), SamplingParams(), "held")))
+        assert await asyncio.to_thread(begun.wait, 60)
         other = await collect(llm.generate("Hi", every_logprob(5)))
         assert other[-1].finished and not held.done()
         await llm.abort("held")  # before it has reached the engine
