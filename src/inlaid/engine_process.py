@@ -19,7 +19,7 @@ from inlaid.config import Capacity, EngineConfig
 from inlaid.engine_host import EngineHost
 from inlaid.engine_thread import EngineThread, build_engine
 from inlaid.errors import EngineError
-from inlaid.gc_pause import gc_paused, skip_collection_at_exit
+from inlaid.gc_pause import gc_paused
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.registry import find_family
 from inlaid.request import Request
@@ -129,6 +129,5 @@ class _Child:
 
 
 if __name__ == "__main__":
-    skip_collection_at_exit()
     with contextlib.suppress(EOFError, OSError, EngineError):
         _Child(link_to_parent()).run()

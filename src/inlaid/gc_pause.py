@@ -1,4 +1,3 @@
-import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +20,3 @@ def gc_paused() -> Iterator[None]:
 def collect_once() -> None:
     """After loading. Python scans everything when a quarter of it is new, and that would stall the first requests."""
     gc.collect()
-
-
-def skip_collection_at_exit() -> None:
-    """For a process of our own, which closes its files itself. The last scan would delay its end by a second."""
-    atexit.register(gc.freeze)

@@ -13,7 +13,6 @@ from inlaid.cli.soak import soak
 from inlaid.cli.triton import triton
 from inlaid.cli.verify import verify
 from inlaid.errors import EngineError
-from inlaid.gc_pause import skip_collection_at_exit
 
 app = typer.Typer(help="A multimodal inference engine.", no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False
@@ -28,7 +27,6 @@ app.command()(bench)
 
 def main() -> None:
     Image.MAX_IMAGE_PIXELS = None  # the process is ours, and max_image_pixels is its limit
-    skip_collection_at_exit()
     try:
         app(prog_name="inlaid")
     except (ValueError, EngineError) as error:
