@@ -1,6 +1,7 @@
 """`inlaid batch`, as a process."""
 
 import json
+import signal
 import subprocess
 
 import pytest
@@ -18,15 +19,15 @@ def line(custom_id, *parts, **fields):
     return json.dumps({"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}, ensure_ascii=False)
 
 
-def start(family, folder):
-    arguments = command("batch", folder / "in.jsonl", folder / "out.jsonl", "--model", family.folder, *SMALL_FLAGS)
+def start(family, folder, flags=SMALL_FLAGS):
+    arguments = command("batch", folder / "in.jsonl", folder / "out.jsonl", "--model", family.folder, *flags)
     return subprocess.Popen(arguments, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True)
 
 
 def run(family, folder):
     process = start(family, folder)
     notes = process.communicate()[1]
-    assert process.returncode == 0, notes
+    assert process.returncode == 0 and notes.endswith(" failed.\n"), notes
     return [json.loads(each) for each in (folder / "out.jsonl").read_bytes().splitlines()], notes
 
 
@@ -57,7 +58,7 @@ def test_bad_lines_get_errors_and_the_rest_equal_the_python_api(qwen_vl, tmp_pat
         "Line 9: url must be /v1/chat/completions or /v1/completions, not '/v1/embeddings'",
     ]
     assert [message[: len(cause)] for (message, _), cause in zip(errors, causes, strict=True)] == causes
-    assert errors[2][1] == "broken" and "8 results, of which 6 are errors" in notes and "'gpt-4o' run on" in notes
+    assert errors[2][1] == "broken" and "8 lines: 6 failed" in notes and "'gpt-4o' run on" in notes
     replies = {each["custom_id"]: each["response"] for each in results if not each["error"]}
     with small_llm(qwen_vl) as llm:
         [expected] = llm.chat([user(*parts)], SamplingParams(max_tokens=5, seed=1))
@@ -89,6 +90,21 @@ def test_after_kills_no_line_is_lost_or_repeated(llama, tmp_path):
     results, _ = run(llama, tmp_path)
     assert sorted(each["custom_id"] for each in results) == sorted(names) and not any(each["error"] for each in results)
     assert output.read_bytes().startswith(kept.rpartition(b"\n")[0])
+
+
+def test_on_a_cpu_early_lines_end_before_later_ones_begin_and_an_interrupt_keeps_them(llama, tmp_path):
+    output = tmp_path / "out.jsonl"
+    lines = [line(index, "Hi", max_tokens=100 if index < 50 else 1, ignore_eos=True) for index in range(100)]
+    (tmp_path / "in.jsonl").write_text(
+        "\n".join([*lines, *(line(f"more {n}", "Hi", max_tokens=99) for n in range(999))])
+    )
+    process = start(llama, tmp_path, ["--device", "cpu", "--kv-cache-tokens", 16384])
+    wait_until(lambda: output.exists() and b"\n" in output.read_bytes())
+    process.send_signal(signal.SIGINT)
+    notes = process.communicate()[1]
+    saved = [json.loads(each) for each in output.read_bytes().splitlines()]
+    assert saved[0]["custom_id"] in range(8) and not any(each["error"] for each in saved)
+    assert process.returncode == 130 and f"Stopped at {len(saved)} of 1099 lines" in notes
 
 
 def test_a_json_array_is_refused_as_a_whole(tmp_path):

@@ -6,8 +6,11 @@ import typer
 
 from inlaid.children import starting_early
 from inlaid.cli.engine_flags import with_engine_flags
-from inlaid.config import DEFAULT_MODEL, Access
+from inlaid.config import DEFAULT_MODEL, Access, EngineConfig
 from inlaid.gc_pause import gc_paused
+
+# Answers gain a token a step, so few end until every open prompt is read. A CPU takes seconds for each image.
+OPEN_LINES_ON_A_CPU = 8
 
 
 @with_engine_flags
@@ -30,4 +33,12 @@ def batch(
             from inlaid.server.batch import run_batch
             from inlaid.server.service import Service
 
-        run_batch(partial(Service, model, model, Access(), options), source, target, 2 * options["max_num_seqs"])
+        run_batch(partial(Service, model, model, Access(), options), source, target, _count_open_lines(options))
+
+
+def _count_open_lines(options: dict[str, Any]) -> int:
+    from inlaid.models.registry import choose_device
+
+    if options["max_num_seqs"] == EngineConfig.max_num_seqs and choose_device(options["device"]).type == "cpu":
+        return OPEN_LINES_ON_A_CPU
+    return 2 * options["max_num_seqs"]

@@ -32,10 +32,19 @@ def run_batch(load: Callable[[], Service], source: Path, target: Path, max_open:
     with closing(results):
         if num_earlier := len(results.done):
             print(f"{num_earlier} of {len(input_ids)} lines are done already.", file=sys.stderr)
-        if input_ids - results.done:
-            with load() as service, tqdm(total=len(input_ids), initial=num_earlier, unit="line", disable=None) as bar:
-                asyncio.run(_Run(service, results, bar).all(source, max_open))
-    print(f"{target} has {len(results.done)} results, of which {results.num_failed} are errors.", file=sys.stderr)
+        try:
+            if input_ids - results.done:
+                with (
+                    load() as service,
+                    tqdm(total=len(input_ids), initial=num_earlier, unit="line", disable=None) as bar,
+                ):
+                    asyncio.run(_Run(service, results, bar).all(source, max_open))
+        except KeyboardInterrupt:
+            print(
+                f"Stopped at {len(results.done)} of {len(input_ids)} lines. The same command goes on.", file=sys.stderr
+            )
+            raise
+    print(f"{target} has results for {len(results.done)} lines: {results.num_failed} failed.", file=sys.stderr)
 
 
 class _Run:
