@@ -55,6 +55,7 @@ def count_differences(family, **options):
     return sum(bits(rig.output(request)) != own for request, own in zip(requests, expected * 2, strict=True))
 
 
+@pytest.mark.slow_except("qwen2_5_vl|ming|mllama")
 @pytest.mark.parametrize("name", ["smolvlm2", "qwen2_5_vl", "qwen3_omni", "ming", "mllama", "whisper"])
 def test_traffic_changes_no_bit(families, name):
     assert count_differences(families(name), deterministic=True) == 0

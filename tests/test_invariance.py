@@ -98,6 +98,7 @@ def test_text_image_and_video_requests_in_every_order(family):
             assert_same(rig.output(request), expected)
 
 
+@pytest.mark.slow_except("11-8")
 @pytest.mark.parametrize(("num_padding", "tile_size"), [(1, 1), (3, 1), (11, 8)])
 def test_padding_rows_change_nothing(qwen_vl, num_padding, tile_size, request):
     """Graphs pad a batch, and attend in small tiles. This does the same without a GPU."""
@@ -118,7 +119,7 @@ def test_padding_rows_change_nothing(qwen_vl, num_padding, tile_size, request):
         assert_same(rig.output(each), lone)
 
 
-@pytest.mark.slow_except("qwen2_5_vl-0|mllama-1|smolvlm2-2|qwen3_omni-3")
+@pytest.mark.slow_except("qwen2_5_vl-0|mllama-1")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_traffic_in_tiny_pools(family, seed):
     rng = random.Random(seed)

@@ -280,6 +280,7 @@ def mix_of_experts(x, gate_up, down, routing):
     return out
 
 
+@pytest.mark.slow_except("(?!torch.float16-triton).*")
 @pytest.mark.parametrize("num_rows", [1, 4, 5, 40, 70, 300])
 def test_experts(dtype, num_rows):
     logits = random(num_rows, 6) + torch.tensor([3, 0, 0, -99, 0, 0], device=DEVICE)  # one is crowded, and one unused

@@ -59,7 +59,7 @@ def test_the_qwen_vl_family_loads_in_both_layouts(families, name, tmp_path, layo
     assert error_against_reference(family, output, prompt) < LIKE_REFERENCE
 
 
-@pytest.mark.slow_except("Qwen2.5.*")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Qwen2-VL-2B-Instruct", "Qwen2.5-VL-7B-Instruct", "Qwen3-VL-4B-Instruct"])
 def test_published_files_match_transformers_when_only_their_sizes_shrink(name, tmp_path):
     folder = shutil.copytree(shared(f"configs/{name}"), tmp_path / "model", copy_function=shutil.copyfile)

@@ -183,6 +183,7 @@ def test_a_checkpoint_from_before_the_taps_moved_gets_metas(mllama, tmp_path):
     assert error_against_reference(mllama, output, prompt) > 50 * LIKE_REFERENCE
 
 
+@pytest.mark.slow
 def test_the_published_files_match_transformers_when_only_their_sizes_shrink(tmp_path):
     published = shared("configs/Llama-3.2-11B-Vision-Instruct")
     folder = shutil.copytree(published, tmp_path / "model", copy_function=shutil.copyfile)

@@ -258,6 +258,7 @@ def test_verify_passes_on_ming(ming):
     assert not any(check.passed is False for check in checks)
 
 
+@pytest.mark.slow
 def test_qwens_published_config_and_names_load(tmp_path):
     config = json.loads(shared("configs/Qwen3-Omni-30B-A3B-Instruct/config.json").read_text())
     thinker = config["thinker_config"]

@@ -166,7 +166,7 @@ def events(response):
     return [line[6:].strip().decode() for line in response if line.startswith(b"data: ")]
 
 
-@pytest.mark.slow_except("60")
+@pytest.mark.slow
 @pytest.mark.parametrize("drain_seconds", [60, 0])
 def test_sigterm_drains(llama, drain_seconds):
     with Server(llama.folder, "--drain-seconds", drain_seconds) as server:

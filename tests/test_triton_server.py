@@ -83,6 +83,7 @@ def test_two_images_get_the_python_apis_two_answers(families, tmp_path, name, ex
     wait_until(lambda: not worker.is_running() or worker.status() == "zombie")
 
 
+@pytest.mark.slow
 @needs_triton
 def test_a_decoupled_model_streams(qwen_vl, tmp_path):
     video, table = clip(0), np.random.default_rng(0).normal(size=(3, 96)).astype(np.float16)
@@ -128,6 +129,7 @@ def test_audio_in_each_form(whisper, tmp_path):
         assert triton.call("grpc", "tensorrt_llm_bls", forms[0] | {"language": "de"}) == [heard.text]
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.skipif(np.__version__ < "2", reason="needs NumPy 2")
 def test_the_backend_names_a_numpy_that_triton_cant_use(llama, tmp_path):

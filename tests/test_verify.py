@@ -39,7 +39,7 @@ def failures(family):
     return {(check.modality, check.name): check.detail for check in run(family) if not check.passed}
 
 
-@pytest.mark.slow_except(".*-float32|qwen2_5_vl-.*|qwen3_omni-.*")
+@pytest.mark.slow_except("(llama|mllama|smolvlm2|qwen2_5_vl)-float32|qwen3_omni-bfloat16")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_sound_engine_passes(family, dtype, tmp_path):
     if dtype == "bfloat16":

@@ -343,7 +343,7 @@ for path in sys.argv[1:]:
 """
 
 
-@pytest.mark.slow_except("mov")
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("container", ["mov", "avi"])
 def test_memory_does_not_grow_with_a_clips_length(tmp_path, container):

@@ -176,7 +176,7 @@ def real():
         yield llm
 
 
-@pytest.mark.slow_except("a melody|jfk.flac")
+@pytest.mark.slow_except("a melody")
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [*SPEECH, "a melody"])
 def test_real_greedy_tokens_equal_transformers(real, name):
