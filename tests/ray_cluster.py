@@ -36,7 +36,7 @@ def encoder_counts():
     ]
 
 
-def main(folder, *roles_to_kill):
+def main(folder):
     cluster = Cluster()
     for _ in range(2):
         cluster.add_node(num_cpus=3, include_dashboard=False, object_store_memory=2**27)
@@ -67,7 +67,7 @@ def main(folder, *roles_to_kill):
             list(threads.map(ask, range(1, NUM_IMAGES + 1), [question] * NUM_IMAGES))
             seen["counts"].append(encoder_counts())
         seen["after kills"] = []
-        for role in roles_to_kill:
+        for role in ("encoder", "prefill", "decode"):
             in_flight = [threads.submit(ask, seed % 2 * seed) for seed in range(16)]
             in_flight[0].result()
             os.kill(replicas(role)[0]["pid"], signal.SIGKILL)
@@ -80,4 +80,4 @@ def main(folder, *roles_to_kill):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

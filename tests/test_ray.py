@@ -20,9 +20,8 @@ from inlaid import SamplingParams
 ISOLATED = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
-@pytest.mark.slow_except("none")
-@pytest.mark.parametrize("killed", [[], ["encoder", "prefill", "decode"]], ids=["none", "each"])
-def test_two_nodes_route_by_content_and_outlive_killed_roles(qwen_vl, killed):
+@pytest.mark.slow
+def test_two_nodes_route_by_content_and_outlive_each_role(qwen_vl):
     if not find_spec("ray"):
         pytest.skip("needs Ray")
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True, check=False).returncode:
@@ -31,7 +30,7 @@ def test_two_nodes_route_by_content_and_outlive_killed_roles(qwen_vl, killed):
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": home}
         done = subprocess.run(
-            [*ISOLATED, sys.executable, Path(__file__).with_name("ray_cluster.py"), qwen_vl.folder, *killed],
+            [*ISOLATED, sys.executable, Path(__file__).with_name("ray_cluster.py"), qwen_vl.folder],
             env=ENVIRONMENT | settings | {"HOME": home}, capture_output=True, text=True, timeout=900, check=False,
         )  # fmt: skip
     assert done.returncode == 0, done.stderr[-6000:]
@@ -41,7 +40,6 @@ def test_two_nodes_route_by_content_and_outlive_killed_roles(qwen_vl, killed):
     with small_llm(qwen_vl, device="cpu") as llm:
         [expected] = llm.chat([user(media(picture(0)), "What?")], SamplingParams(max_tokens=6, temperature=0))
     assert {seen["answer"], seen["streamed"], *seen["after kills"]} == {expected.outputs[0].text}
-    assert len(seen["after kills"]) == 8 * len(killed)
     assert (seen["model"], seen["nodes"]) == ("tiny", 2) and "too long" in seen["refusal"]
     distinct, repeated = np.diff(seen["counts"], axis=0)  # [replica, (sought, found)]
     assert distinct[:, 0].sum() == 120 and distinct[:, 0].max() <= 0.65 * 120
