@@ -59,19 +59,17 @@ class Handoffs:
     def fetch_rows(self, requests: Sequence[Request]) -> None:
         """Then they go to the scheduler."""
         self.arriving |= {request.id: request for request in requests}
+        remote = {place.media.key: place.media for place in requests[0].prompt.places if place.media.ticket}
         fetched: dict[bytes, Media] = {}
 
         def transfer() -> None:
-            remote = {place.media.key: place.media for place in requests[0].prompt.places if place.media.ticket}
-            try:
-                for key, media in remote.items():
-                    if any(request.id in self.arriving for request in requests):
-                        fetched[key] = self._with_rows(media)
-            finally:
-                for ticket in {media.ticket for media in remote.values()}:
-                    self._borrower.release(ticket)
+            for key, media in remote.items():
+                if any(request.id in self.arriving for request in requests):
+                    fetched[key] = self._with_rows(media)
 
         def arrive(failure: str | None) -> list[Update]:
+            for ticket in {media.ticket for media in remote.values()}:
+                self._release_soon(ticket)
             wanted = [request for request in requests if request.id in self.arriving]
             if failure:
                 return [self._fail(request, failure) for request in wanted]
@@ -150,7 +148,16 @@ class Handoffs:
         if isinstance(source := self._sources.pop(request.id, None), _Borrowed):
             source.num_readers -= 1
             if not source.num_readers:
-                self._borrower.release(source.ticket)
+                self._release_soon(source.ticket)
+
+    def _release_soon(self, ticket: bytes) -> None:
+        """After the step that is about to be launched, from which its thread would take the interpreter lock."""
+
+        def release() -> list[Update]:
+            self._borrower.release(ticket)
+            return []
+
+        self._post(release)
 
     def _with_rows(self, media: Media) -> Media:
         has_room = sum(rows.nbytes for rows in list(self._device_rows.values())) < MOST_DEVICE_ROW_BYTES

@@ -1,4 +1,4 @@
-"""Messages between processes: MessagePack, with arrays beside it so that they are never copied. Nothing is pickled."""
+"""Messages between processes: MessagePack, with arrays beside it so that large ones aren't copied. No pickles."""
 
 import select
 import socket
@@ -15,12 +15,15 @@ from inlaid.request import Request
 from inlaid.sampling_params import Sampling
 from inlaid.step import Resumption
 
+MOST_JOINED_BYTES = 2**16
 _LENGTH = struct.Struct("<Q")
 _ARRAY = 1  # the code of a MessagePack extension
 
 
 def send(link: socket.socket, message: Any) -> None:
-    for block in encode(message):
+    blocks = encode(message)
+    # Each call lets go of the interpreter lock, which costs more than copying a small message.
+    for block in [b"".join(blocks)] if sum(map(len, blocks)) <= MOST_JOINED_BYTES else blocks:
         link.sendall(block)
 
 
