@@ -114,7 +114,7 @@ FAULTS = [
           "mask[place.start : place.start + place.length] = False", "pass",
           "embeddings own_embeddings_under_each_sampling_option"),
     Fault(12, "a page's key leaves out a caller's rows", "prompt.py",
-          "hasher.update(span.media.data[span.rows].data)", "pass", "embeddings equal_rows_hit"),
+          "hasher.update(fingerprint(span.media.data[span.rows]))", "pass", "embeddings equal_rows_hit"),
 ]  # fmt: skip
 
 

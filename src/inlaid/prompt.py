@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 KEY_BYTES = 32
 PAGES_AT_ONCE = 128  # in making keys, which takes 160 bytes for each row
@@ -35,6 +36,11 @@ def digest(*fields: bytes | memoryview) -> bytes:
         hasher.update(len(field).to_bytes(8, "little"))
         hasher.update(field)
     return hasher.digest()
+
+
+def fingerprint(content: bytes | np.ndarray) -> bytes:
+    """BLAKE3, for bulk: SHA-256 takes three times as long over a photo's pixels, and 14 on an older CPU."""
+    return blake3(content if isinstance(content, bytes) else content.reshape(-1).view(np.uint8).data).digest()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,7 +70,7 @@ class Media:
         """Takes `data` over. The key is of the encoder's actual input, so no option can be left out of it."""
         data = np.ascontiguousarray(data)
         description = repr((int(modality), encoder, data.shape, data.dtype.str, grid, num_rows)).encode()
-        key = digest(root_key, description, data.data.cast("B"))
+        key = digest(root_key, description, fingerprint(data))
         return cls(modality, key, data, grid, num_rows, num_patches, encoder)
 
     @classmethod
@@ -219,5 +225,5 @@ def _add_page_keys(keys: list[bytes], prompt: Prompt, token_ids: Sequence[int], 
         hasher = hashlib.sha256((keys[-1] if keys else prompt.root_key) + page)
         for span in prompt.spans_between(first, first + page_size) if has_ready_rows else ():
             if span.media.is_ready:
-                hasher.update(span.media.data[span.rows].data)
+                hasher.update(fingerprint(span.media.data[span.rows]))
         keys.append(hasher.digest())

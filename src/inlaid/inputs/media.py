@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
+from blake3 import blake3
 from PIL import Image as pillow
 
 from inlaid.config import Access, EngineConfig
@@ -34,7 +35,7 @@ from inlaid.models.encoder import EncoderReader
 from inlaid.models.mel import HOP, SAMPLE_RATE
 from inlaid.models.readers import AudioReader, ImagePlan, ImageReader, Layers, Reader, VideoReader
 from inlaid.parts import Audio, Image, Video
-from inlaid.prompt import Media
+from inlaid.prompt import Media, fingerprint
 
 MOST_SAMPLES_PER_ROW = 8 * HOP  # for any model that inlays sound
 
@@ -72,7 +73,7 @@ class MediaLoader:
         key = None
         if is_file(source):
             source = read_source(source, self._access)
-            key = root_key, reader.modality, options, hashlib.sha256(source).digest()
+            key = root_key, reader.modality, options, fingerprint(source)
             if (pieces := self._memo.get(key)) is not None:
                 return Opened.done(pieces)
         header = self._open_image(source)
@@ -144,7 +145,7 @@ class MediaLoader:
 
     def _video_file(self, reader: VideoReader, file: BinaryIO, options: Any, root_key: bytes) -> Opened:
         version = _version(file)
-        key = root_key, reader.modality, options, hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+        key = root_key, reader.modality, options, hashlib.file_digest(file, blake3).digest()  # type: ignore[call-overload]
         if (pieces := self._memo.get(key)) is not None:
             return Opened.done(pieces)
         read = partial(VideoFile, file, self._config.max_video_seconds, self._config.max_image_pixels)
