@@ -1,11 +1,17 @@
 """Tiny random checkpoints of each family against transformers, through the public API."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from harness import LIKE_REFERENCE, error_against_reference, every_logprob, small_llm
+import torch
+from harness import DEVICE, LIKE_REFERENCE, SAME, error_against_reference, every_logprob, plain_rig, small_llm
 from tiny import REFERENCE_KEEPS_TIME, VOCAB_SIZE, clip, picture, reference_logprobs
 
 from inlaid import layout
+from inlaid.layers import capture
+from inlaid.models.towers import qwen
+from inlaid.prompt import Media, Modality
 
 
 def assorted_prompts(family):
@@ -110,3 +116,28 @@ def test_prompt_logprobs_match_and_skip_media(family, step_tokens):
         for token, entry in entries.items():
             assert entry.logprob == pytest.approx(row[token], abs=LIKE_REFERENCE)
             assert (row > row[token] + 1e-5).sum() < entry.rank <= (row > row[token] - 1e-5).sum()
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_towers_padding_changes_no_row(families, name, interpreted, monkeypatch):
+    """Without a GPU, a replay runs the same padded work eagerly."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(capture, "GraphPool", lambda: SimpleNamespace(capture=lambda work: work))
+    monkeypatch.setattr(qwen, "GRAPH_PATCHES", (32, 128))
+    rig = plain_rig(families(name))
+    model, reader = rig.engine.runner.model, rig.readers["image"]
+
+    def item(seed, rows, columns):
+        pixels = np.array(picture(seed, columns * reader.cell_size, rows * reader.cell_size))
+        return Media.of(b"", Modality.IMAGE, pixels, (rows, columns), rows * columns, 4 * rows * columns)
+
+    # A full graph, then less in the same one, which must not see what was left; two items; and one too large.
+    calls = [[item(0, 4, 8)], [item(1, 3, 5)], [item(2, 1, 3), item(3, 2, 2)], [item(4, 5, 7)]]
+    with torch.inference_mode():
+        expected = [model.encode(items) for items in calls]
+        model.capture_tower_graphs(128)
+        results, run = [], model.tower.graphs.run
+        model.tower.graphs.run = lambda inputs: results.append(run(inputs)) or results[-1]
+        found = [model.encode(items) for items in calls]
+    assert [None if each is None else len(each) for each in results] == [32, 32, 8, None]
+    torch.testing.assert_close(found, expected, rtol=0, atol=SAME)

@@ -16,7 +16,7 @@ from inlaid.models.registry import load_model
 from inlaid.prompt import Media
 from inlaid.request import Request
 from inlaid.runner.media_store import encode_apart, run_towers
-from inlaid.runner.startup import capacity_without_pages, largest_calls
+from inlaid.runner.startup import capacity_without_pages, prepare_towers
 from inlaid.step import Stats, Update
 
 MOST_DEVICE_BYTES = 2**31  # of rows that requests and leases hold; more go to the host
@@ -38,7 +38,7 @@ class EncoderEngine(EngineBase):
         capacity = capacity_without_pages(self.model, readers, config, self.device)
         self.capacity = replace(capacity, num_pages=ANY_NUMBER_OF_PAGES)
         self._like = torch.empty((0, self.model.row_width), device=self.device, dtype=self.dtype)
-        for items in largest_calls(readers, capacity) if self.device.type == "cuda" else ():
+        for items in prepare_towers(self.model, readers, config, capacity, self.device):
             run_towers(self.model, items, self._like)  # compiles, and proves the fit
         self._lender, self._most_cached_rows = Lender(config, self.device), config.encoder_cache_tokens
         self._cache: OrderedDict[bytes, Store] = OrderedDict()  # least recently used first

@@ -177,6 +177,8 @@ def segment_attention_kernel(
     rows = (tl.load(tiles + 4 * tile) + tl.arange(0, BLOCK_QUERIES)).to(tl.int64)[:, None]
     live = rows < tl.load(tiles + 4 * tile + 1)
     start, end = tl.load(tiles + 4 * tile + 2), tl.load(tiles + 4 * tile + 3)
+    if start == end:  # a graph's padding
+        return
     qkv += head * HEAD_SIZE
     out += head * HEAD_SIZE
 

@@ -72,6 +72,10 @@ class Model(ABC):
         """The rows of items of one modality, end to end: [rows, row_width]. None depends on the others."""
         raise TypeError(f"{type(self).__name__} has no tower.")
 
+    def capture_tower_graphs(self, most_patches: int) -> None:
+        """On a GPU, once, if `encode` may replay CUDA graphs from then on."""
+        return
+
     def cross_keys(self, rows: Tensor) -> Iterator[Tensor]:
         """From what `encode` gave, each cross layer's keys and values: [rows, 2 * kv heads, head size]."""
         raise TypeError(f"{type(self).__name__} has no cross-attention.")

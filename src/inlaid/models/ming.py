@@ -104,6 +104,9 @@ class Ming(Decoder):
         """Height and width take turns, and time has the lowest quarter of those that aren't zero."""
         return [1 + index % 2 if index < num_frequencies * 3 // 8 else 0 for index in range(num_frequencies)]
 
+    def capture_tower_graphs(self, most_patches: int) -> None:
+        self.tower.capture_graphs(most_patches)
+
     def pixel_values(self, items: Sequence[Media]) -> Tensor:
         if items[0].modality is Modality.AUDIO:
             return torch.cat([to_device(item.data, self.tower.device) for item in items]).to(self.dtype)

@@ -48,6 +48,9 @@ class _QwenVL(Decoder):
         sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
         return [axis for axis, count in enumerate(sections) for _ in range(count)]
 
+    def capture_tower_graphs(self, most_patches: int) -> None:
+        self.tower.capture_graphs(most_patches)
+
     def pixel_values(self, items: Sequence[Media]) -> Tensor:
         return self.scalers[items[0].modality](self.tower.patches(items))
 

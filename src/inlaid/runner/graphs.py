@@ -8,9 +8,9 @@ from torch import Tensor
 from inlaid.config import Capacity
 from inlaid.kernels.backend import cdiv
 from inlaid.kernels.paging import FEW_QUERIES, FixedTiles
+from inlaid.layers.capture import GraphPool
 from inlaid.models.base import Model
 from inlaid.runner.batches import BatchBuilder
-from inlaid.runner.capture import GraphPool
 from inlaid.step import Chunk
 
 MIN_GRAPH_ROWS, MAX_GRAPH_ROWS = 128, 512

@@ -12,7 +12,7 @@ from inlaid.kernels.backend import stage, to_device, uses_triton
 from inlaid.kernels.cutoffs import set_least_scores
 from inlaid.kernels.draw import draw, splitmix64
 from inlaid.kernels.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, SETTINGS, adjust_logits
-from inlaid.runner.capture import GraphPool, Replay
+from inlaid.layers.capture import GraphPool, Replay
 from inlaid.runner.logprobs import SLICE_ROWS
 from inlaid.step import Admission, Chunk
 

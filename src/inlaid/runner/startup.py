@@ -45,7 +45,7 @@ def start_runner(
     model: Model, readers: Readers, config: EngineConfig, device: torch.device, dtype: torch.dtype, budget: int
 ) -> tuple[Runner, Capacity]:
     capacity = capacity_without_pages(model, readers, config, device)
-    largest = largest_calls(readers, capacity) if device.type == "cuda" and config.has_towers else []
+    largest = prepare_towers(model, readers, config, capacity, device)
     if device.type == "cuda":
         resting_bytes, step_bytes = _measure_memory(model, capacity, device, dtype, largest)
         free_bytes = budget - resting_bytes - step_bytes - GPU_HEADROOM
@@ -62,7 +62,7 @@ def start_runner(
 
     runner = Runner(model, capacity, device, dtype)
     if device.type == "cuda":
-        if not config.enforce_eager and config.tensor_parallel_size == 1 and uses_triton(device):
+        if _uses_graphs(config, device):
             runner.graphs = DecodeGraphs(model, runner.builder, capacity)
             runner.sampler.capture_graphs()
         # The allocator keeps this one block and carves every step from it. Left alone, it keeps a block of each size.
@@ -97,7 +97,22 @@ def capacity_without_pages(model: Model, readers: Readers, config: EngineConfig,
     )
 
 
-def largest_calls(readers: Readers, capacity: Capacity) -> list[list[Media]]:
+def prepare_towers(
+    model: Model, readers: Readers, config: EngineConfig, capacity: Capacity, device: torch.device
+) -> list[list[Media]]:
+    """Captures their graphs, and returns the calls that a GPU must rehearse."""
+    if device.type != "cuda" or not config.has_towers:
+        return []
+    if _uses_graphs(config, device) and not config.deterministic:  # padding changes the order of cuBLAS's sums
+        model.capture_tower_graphs(capacity.max_item_patches)
+    return _largest_calls(readers, capacity)
+
+
+def _uses_graphs(config: EngineConfig, device: torch.device) -> bool:
+    return not config.enforce_eager and config.tensor_parallel_size == 1 and uses_triton(device)
+
+
+def _largest_calls(readers: Readers, capacity: Capacity) -> list[list[Media]]:
     """The heaviest call of each encoder. A slice of video costs no more than an image."""
     calls = []
     for reader in readers.values():

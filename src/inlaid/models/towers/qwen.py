@@ -1,7 +1,7 @@
 """The Qwen-VL family's vision transformers: any image size, rotary by row and column, and a merger of patches."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from torch import Tensor
 from inlaid.kernels.backend import to_device
 from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.rotary import Rotation, rotate
-from inlaid.kernels.segment_attention import SegmentPlan, plan_segments, segment_attention
+from inlaid.kernels.segment_attention import LONG, SHORT, SegmentPlan, SegmentTiles, plan_segments, segment_attention
+from inlaid.layers.capture import PaddedGraphs
 from inlaid.layers.linear import linear
 from inlaid.layers.mlp import GatedMLP, GeluMLP
 from inlaid.layers.norm import Norm
@@ -22,6 +23,7 @@ from inlaid.prompt import Media
 
 NORM_EPS = 1e-6
 ROPE_THETA = 10000.0
+GRAPH_PATCHES = (256, 512, 768, *range(1024, 8193, 512))  # a larger call keeps the device busy without a graph
 
 Grid = tuple[int, ...]  # (rows, columns) of cells: the patches that merge into one row
 MLP = Callable[[Tensor], Tensor]
@@ -77,11 +79,12 @@ class QwenTower:
     full_blocks: Sequence[int] = ()  # those that ignore windows
     taps: Mapping[int, Merger] = {}  # by block: features for the decoder's first layers (deepstack)
     merger: Merger
+    graphs: PaddedGraphs | None = None
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.width = width = getattr(config, "embed_dim", config.hidden_size)
         self.patch_size, self.merge = config.patch_size, config.spatial_merge_size
-        self.num_frames, self.device = config.temporal_patch_size, weights.device
+        self.num_frames, self.device, self.dtype = config.temporal_patch_size, weights.device, weights.dtype
         theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta", ROPE_THETA)
         frequencies = rotary_frequencies(theta, width // config.num_heads // 2)
         self.rotary = Rotary(frequencies.repeat(2), [0] * len(frequencies) + [1] * len(frequencies), self.device)
@@ -102,7 +105,7 @@ class QwenTower:
         counts = np.array([len(layout.cells) for layout in layouts])
         cells = [layout.cells + first for layout, first in zip(layouts, np.cumsum(counts) - counts, strict=True)]
         order = to_device(np.concatenate(cells), self.device)
-        rotation = self.rotary(to_device(np.concatenate([layout.positions for layout in layouts]), self.device))
+        positions = to_device(np.concatenate([layout.positions for layout in layouts]), self.device)
         by_window = plan_segments(
             np.concatenate([layout.lengths for layout in layouts]), self.device, is_long=not self.full_blocks
         )
@@ -110,6 +113,28 @@ class QwenTower:
 
         stream = self._place(self.embed(patches), grids).view(len(order), -1)[order].view(-1, self.width)
         del patches
+        rows = None
+        if self.graphs and isinstance(by_window, SegmentTiles) and isinstance(by_item, SegmentTiles):
+            rows = self.graphs.run((stream, positions, by_window.tiles, by_item.tiles))
+        rows = self._run_blocks(stream, positions, by_window, by_item) if rows is None else rows[: len(order)]
+        return torch.empty_like(rows).index_copy_(0, order, rows)
+
+    def capture_graphs(self, most_patches: int) -> None:
+        """No tile covers the padding, so no item's rows can see it."""
+        tilings = SHORT if self.full_blocks else LONG, LONG
+
+        def run(stream: Tensor, positions: Tensor, *tiles: Tensor) -> Tensor:
+            return self._run_blocks(stream, positions, *map(SegmentTiles, tiles, tilings))
+
+        empty = partial(torch.empty, device=self.device)
+        likes = empty(0, self.width, dtype=self.dtype), empty(0, 2), *empty(2, 0, 4, dtype=torch.int32)
+        sizes = [size - size % self.merge**2 for size in GRAPH_PATCHES if size <= max(most_patches, GRAPH_PATCHES[0])]
+        # The tiles at an item's edges aren't full.
+        shapes = [(size, size, *(size * 5 // 4 // tiling.queries + 8 for tiling in tilings)) for size in sizes]
+        self.graphs = PaddedGraphs(run, likes, shapes)
+
+    def _run_blocks(self, stream: Tensor, positions: Tensor, by_window: SegmentPlan, by_item: SegmentPlan) -> Tensor:
+        rotation, num_cells = self.rotary(positions), len(stream) // self.merge**2
         delta: Any = None
         tapped = []
         for index, block in enumerate(self.blocks):
@@ -117,9 +142,8 @@ class QwenTower:
             delta = block.attend(block.attention_norm(stream, delta), rotation, plan)
             delta = block.mlp(block.mlp_norm(stream, delta))
             if index in self.taps:
-                tapped.append(self.taps[index](stream + delta, len(order)))
-        rows = torch.cat([self.merger(stream + delta, len(order)), *tapped], 1)
-        return torch.empty_like(rows).index_copy_(0, order, rows)
+                tapped.append(self.taps[index](stream + delta, num_cells))
+        return torch.cat([self.merger(stream + delta, num_cells), *tapped], 1)
 
     def _mlp(self, config: Any, weights: Weights) -> MLP:
         widths = self.width, int(self.width * config.mlp_ratio), self.width
