@@ -48,7 +48,7 @@ QWEN2_5_VL_7B: dict[str, Any] = {
 }
 BARE_TEMPLATE = (  # it adds no tokens of its own, so a chat is the same work as a prompt
     "{% for part in messages[0].content %}"
-    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}{% endfor %}"
 )
 QWEN_IMAGE_SETTINGS = {"min_pixels": 3136, "max_pixels": 12845056}
 QWEN_GENERATION = {"eos_token_id": [151645, 151643], "repetition_penalty": 1.05, "temperature": 1e-6, "do_sample": True}
