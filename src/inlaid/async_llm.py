@@ -27,6 +27,7 @@ from inlaid.transcriber import SpeechOptions, joined
 class _Stream:
     name: str
     build_prompt: Callable[[], Prompt] | None  # until it is handed to a worker
+    is_light: bool  # then it is built on the event loop
     request_ids: Sequence[int] = ()  # while it is in the engine
     aborted: bool = False
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
@@ -130,9 +131,15 @@ class AsyncLLM(Frontend):
         await asyncio.to_thread(self.close)
 
     def _open(
-        self, build_prompt: Callable[[], Prompt], params: SamplingParams | None, name: str | None, deltas: bool
+        self,
+        build_prompt: Callable[[], Prompt],
+        params: SamplingParams | None,
+        name: str | None,
+        deltas: bool,
+        is_light: bool = False,
     ) -> AsyncGenerator[RequestOutput, None]:
-        params, stream = checked_copy(params), _Stream(uuid.uuid4().hex if name is None else name, build_prompt)
+        params = checked_copy(params)
+        stream = _Stream(uuid.uuid4().hex if name is None else name, build_prompt, is_light)
         if self._streams.setdefault(stream.name, stream) is not stream:
             raise InvalidRequest(f"A request with the id {brief(name)} is already running.")
         return self._stream(stream, params, deltas)
@@ -180,9 +187,11 @@ class AsyncLLM(Frontend):
         preparing = None
         try:
             assert stream.build_prompt is not None
-            preparing, stream.build_prompt = self._prepare(stream.build_prompt, params, stream.name), None
-            preparing.add_done_callback(lambda _: wake())
-            await has_news.wait()
+            start = self._here if stream.is_light else self._on_worker
+            preparing, stream.build_prompt = start(self._maker(stream.build_prompt, params, stream.name)), None
+            if not preparing.done():
+                preparing.add_done_callback(lambda _: wake())
+                await has_news.wait()
             if stream.aborted:
                 yield _aborted_early(stream.name, params.n)
                 return

@@ -20,6 +20,7 @@ from inlaid.engine_host import EngineHost
 from inlaid.engine_thread import EngineThread, build_engine
 from inlaid.errors import EngineError
 from inlaid.gc_pause import gc_paused
+from inlaid.heap import trim_when_idle
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.registry import find_family
 from inlaid.request import Request
@@ -97,6 +98,7 @@ class _Child:
             return wire.send(self._link, ("refused", str(error)))
         self._grammars: Any = getattr(host.engine, "grammars", None)  # an encoder samples nothing
         wire.send(self._link, ("ready", asdict(host.capacity), str(host.dtype).removeprefix("torch.")))
+        trim_when_idle()
         try:
             while True:
                 self._obey(*wire.receive(self._link))

@@ -92,12 +92,6 @@ class Frontend:
     def _start_engine(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineHost:
         return EngineThread(partial(build_engine, checkpoint, readers, config))
 
-    def _prepare(
-        self, build_prompt: Callable[[], Prompt], params: SamplingParams, name: str | None = None
-    ) -> Future[list[Request]]:
-        """Decode, tokenise and check a request on a worker thread."""
-        return self._on_worker(self._maker(build_prompt, params, name))
-
     def _maker(
         self, build_prompt: Callable[[], Prompt], params: SamplingParams, name: str | None
     ) -> Callable[[], list[Request]]:

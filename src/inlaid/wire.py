@@ -4,7 +4,6 @@ import select
 import socket
 import struct
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -86,7 +85,7 @@ def pack_requests(requests: Sequence[Request]) -> Any:
         [(view.start, view.length, items[view.media], view.since) for view in prompt.views],
         (prompt.root_key, prompt.token_ids, prompt.positions, prompt.position_delta, prompt.num_cacheable),
         requests[0].page_keys,
-        [(each.id, each.name, asdict(each.sampling), each.hands_off, each.resumption) for each in requests],
+        [(each.id, each.name, each.sampling, each.hands_off, each.resumption) for each in requests],
     )
 
 

@@ -97,12 +97,13 @@ CHANNELS: dict[str, type[Channel]] = {"cuda_ipc": CudaIpc, "shm": SharedMemory, 
 
 @contextmanager
 def beside_the_engine(device: torch.device) -> Iterator[None]:
-    """On a stream of its own, so that copies overlap with steps. They have ended when it exits."""
+    """For a thread that only copies: on a stream of its own, beside the steps. They have ended when it exits."""
     if device.type == "cuda" and not hasattr(_own, "stream"):
-        torch.cuda.set_device(device)
         _own.stream = torch.cuda.Stream(device, priority=-1)  # kept, since the allocator caches by stream
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(_own.stream)
     stream = getattr(_own, "stream", None)
-    with torch.inference_mode(), torch.cuda.stream(stream):
+    with torch.inference_mode():
         try:
             yield
         finally:

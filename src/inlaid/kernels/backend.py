@@ -17,6 +17,7 @@ except ImportError:  # CPU builds of torch come without it
 
 # Tests add "cpu" to run the kernels in Triton's interpreter.
 TRITON_DEVICES = {"cuda"} if triton else set()
+MOST_INLINE_BYTES = 2**16  # CUDA queues so few with the copy's command, which costs less than a pinned block
 
 
 def uses_triton(device: torch.device) -> bool:
@@ -60,8 +61,8 @@ def num_multiprocessors(device: torch.device) -> int:
 
 def stage(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """A host tensor that `device` can copy from without making the host wait."""
-    if device.type == "cpu":
-        return torch.from_numpy(array if array.flags.writeable else array.copy())
+    if device.type == "cpu" or array.nbytes <= MOST_INLINE_BYTES:
+        return torch.from_numpy(np.require(array, requirements=("C", "W")))
     # torch keeps a pinned block out of reuse until the copies that read it have ended.
     staged = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
     staged.numpy()[...] = array

@@ -73,7 +73,7 @@ class MediaStore:
     def _keep(self, pages: CrossPages, items: Sequence[Media]) -> None:
         if items[0].key in pages:
             return self._cache.write_cross(self._model.cross_keys(self.run(items)), items, pages)
-        num_rows = sum(item.num_rows for item in items)
-        self.rows.index_copy_(0, to_device(self._free[:num_rows], self.rows.device), self.run(items))
+        rows, num_rows = self.run(items), sum(item.num_rows for item in items)
+        self.rows.index_copy_(0, to_device(self._free[:num_rows], self.rows.device), rows)
         for item in items:
             self.places[item.key], self._free = self._free[: item.num_rows].copy(), self._free[item.num_rows :]

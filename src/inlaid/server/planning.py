@@ -21,12 +21,15 @@ from inlaid.server.markup import END_CALL, MarkupParser, call_grammar, text_with
 from inlaid.server.problems import UnknownModel
 from inlaid.server.replies import ChatReply, CompletionReply, Json, Reply
 
+MOST_LIGHT_STATE_BYTES = 2**16
+
 
 class Job(NamedTuple):
     body: schema.Generation
     builders: list[Callable[[], Prompt]]  # emptied when it starts, since they hold the request's media
     params: SamplingParams
     reply: Reply
+    is_light: bool = False  # whether building its prompt takes less time than waking a worker's thread would
 
 
 class Planner:
@@ -57,9 +60,11 @@ class Planner:
         reply = ChatReply(
             self._name, body.top_logprobs, self._vocabulary.bytes_of, partial(self._parser, bool(functions))
         )
-        build = partial(self._conversation(body), handoff=self._handoff(body, 1))
-        build = partial(_noting_spans, build, reply, body.return_spans)
-        return Job(body.model_copy(update={"messages": []}), [build], _params(body, structure, **own), reply)
+        handoff = self._handoff(body, 1)
+        build = partial(_noting_spans, partial(self._conversation(body), handoff=handoff), reply, body.return_spans)
+        state = handoff and handoff.opaque_state
+        is_light = bool(state and len(state) <= MOST_LIGHT_STATE_BYTES and not body.messages and not structure)
+        return Job(body.model_copy(update={"messages": []}), [build], _params(body, structure, **own), reply, is_light)
 
     def completion(self, raw: Any) -> Job:
         body = self._parse(schema.Completion, raw)

@@ -13,6 +13,7 @@ from inlaid.config import Access, EngineConfig
 from inlaid.engine_host import EngineHost
 from inlaid.engine_process import EngineProcess
 from inlaid.errors import without_frames
+from inlaid.heap import share_arenas, trim_when_idle
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.readers import Reader
 from inlaid.outputs import RequestOutput, Transcription
@@ -26,12 +27,14 @@ from inlaid.server.replies import Json
 class Service(AsyncLLM):
     def __init__(self, model: str, name: str, access: Access, options: Mapping[str, Any]) -> None:
         self.name, self._access = name, access
+        share_arenas()
         super().__init__(model, **options)
         # Few, since parsing holds the interpreter lock, and each thread that wants it delays the event loop.
         self._parsers = ThreadPoolExecutor(2, thread_name_prefix="inlaid-parser")
         self.metrics = Metrics(name, lambda: self._host.stats)
         self.max_model_len = self._capacity.max_model_len
         self._planner = Planner(name, self._intake, self._vocabulary, self._factory.grammars, self._role, access)
+        trim_when_idle()
 
     def _start_engine(self, checkpoint: Checkpoint, readers: Mapping[str, Reader], config: EngineConfig) -> EngineHost:
         return EngineProcess(checkpoint.name, config)
@@ -117,7 +120,9 @@ class Service(AsyncLLM):
 
     async def _choices(self, job: Job, arrival: float) -> AsyncGenerator[list[Json], None]:
         names = [job.reply.id + f"-{index}" * bool(index) for index in range(len(job.builders))]
-        streams = [self._open(job.builders.pop(0), job.params, name, deltas=True) for name in names]
+        streams = [
+            self._open(job.builders.pop(0), job.params, name, deltas=True, is_light=job.is_light) for name in names
+        ]
         last_times: dict[int, float] = {}
         async with aclosing(_merged(streams)) as outputs:
             async for index, output in outputs:

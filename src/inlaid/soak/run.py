@@ -16,6 +16,7 @@ import torch
 
 from inlaid.bench.server_process import model_or_7b_shape, running_server
 from inlaid.config import EngineConfig
+from inlaid.heap import LOOK_SECONDS
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.registry import choose_device, choose_dtype, find_family
 from inlaid.soak.client import Answers, Client, Fault, difference
@@ -103,6 +104,7 @@ class _Soak:
         for share in (WARM_UP_SHARE, 1):
             await self._load(share * self._bounds.num_requests, began + share * self._bounds.seconds)
             metrics = await self._until_idle()
+            await asyncio.sleep(3 * LOOK_SECONDS)  # for it to see that it is idle
             levels.append(self._memory.read())
         kinds = ", ".join(f"{count} {kind}" for kind, count in self._counts.most_common())
         figures["Requests"] = f"{self._num_begun} in {time.monotonic() - began:.0f} s: {kinds}"
