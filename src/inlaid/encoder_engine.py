@@ -75,7 +75,7 @@ class EncoderEngine(EngineBase):
             list(items.values()), partial(self._encode, fresh), one_by_one=self.capacity.is_deterministic
         )
         if fresh and self.device.type == "cuda":  # the next worker can prepare while the device is still busy
-            previous, self._written = self._written, torch.cuda.current_stream().record_event()
+            previous, self._written = self._written, torch.cuda.current_stream(self.device).record_event()
             for store in fresh.values():
                 store.written = self._written
             if previous is not None:

@@ -42,6 +42,7 @@ class Handoffs:
         self, config: EngineConfig, runner: Runner, scheduler: Scheduler, post: Callable[[Chore], None], fail: Fail
     ) -> None:
         self._pages, self._row = runner.cache.by_page, runner.store.rows.new_empty(1, 1, runner.model.row_width)
+        self._device, self._page_words, self._one_page = runner.device, in_words(self._pages), self._pages[:, :1]
         self._scheduler, self._post, self._fail = scheduler, post, fail
         self._lender = Lender(config, runner.device)
         self._borrower = Borrower(config.handoff_transport, runner.device)
@@ -174,20 +175,20 @@ class Handoffs:
         source, pool = self._sources[request.id], self._scheduler.pages
         indices, pages = np.array([[*missing], [*missing.values()]], np.int64)
         pool.hold(missing.values())  # until the transfer ends, whatever becomes of the request
-        are_free = torch.cuda.current_stream().record_event() if self._pages.is_cuda else None
+        are_free = torch.cuda.current_stream(self._device).record_event() if self._pages.is_cuda else None
 
         def blocks() -> Iterator[tuple[slice, Tensor]]:
             if isinstance(source, _Borrowed):
-                yield from self._borrower.read(source.ticket, PAGES, indices, self._pages[:, :1])
+                yield from self._borrower.read(source.ticket, PAGES, indices, self._one_page)
                 return
             for place in _in_runs(len(indices)):
-                yield place, source.read(indices[place]).to(self._pages.device)
+                yield place, source.read(indices[place]).to(self._device)
 
         def transfer() -> None:
-            if are_free is not None:
-                are_free.wait()  # a step in flight may still be using them
+            if are_free is not None:  # a step in flight may still be using them
+                torch.cuda.current_stream(self._device).wait_event(are_free)
             for place, block in blocks() if request.loading is missing else ():
-                in_words(self._pages).index_copy_(1, to_device(pages[place], self._pages.device), in_words(block))
+                self._page_words.index_copy_(1, to_device(pages[place], self._device), in_words(block))
 
         def end(failure: str | None) -> list[Update]:
             pool.release([*missing.values()])

@@ -58,6 +58,7 @@ QWEN3_8B: dict[str, Any] = {
     **QWEN3_DECODER,
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
+    "transformers_version": "4.51.0",
     "hidden_size": 4096,
     "intermediate_size": 12288,
     "num_hidden_layers": 36,

@@ -88,7 +88,7 @@ class Borrower:
                     yield channel
                 finally:
                     if self._device.type == "cuda":  # its buffer is about to be written again, or unmapped
-                        torch.cuda.current_stream().synchronize()
+                        torch.cuda.current_stream(self._device).synchronize()
                 on_failure.pop_all()
         except (EOFError, OSError) as error:
             if isinstance(error, TimeoutError):  # or each transfer in the queue would hold a thread as long

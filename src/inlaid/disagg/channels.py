@@ -45,7 +45,7 @@ class _Shared(Channel):
     def put(self, block: Tensor) -> int:
         self._buffer[: len(block)].copy_(block)
         if self._buffer.is_cuda:
-            torch.cuda.current_stream().synchronize()
+            torch.cuda.current_stream(self._buffer.device).synchronize()
         return len(block)
 
     def get(self, sent: int) -> Tensor:

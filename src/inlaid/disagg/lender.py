@@ -42,7 +42,7 @@ class Store:
         wanted = np.asarray(indices, np.int64) if self.places is None else np.array(self.places)[indices]
         device_indices = to_device(wanted, self.tensor.device)
         if self.written is not None:
-            self.written.wait()
+            torch.cuda.current_stream(self.tensor.device).wait_event(self.written)
         return in_words(self.tensor).index_select(1, device_indices).view(self.tensor.dtype)
 
 

@@ -21,7 +21,8 @@ CrossPages = Mapping[bytes, Sequence[int]]
 def run_towers(model: Model, items: Sequence[Media], like: Tensor) -> Tensor:
     """The rows of items of one kind, end to end, with the width, dtype and device of `like`."""
     if items[0].ticket:
-        return torch.cat([torch.as_tensor(item.data).to(like.device) for item in items])
+        rows = [torch.as_tensor(item.data).to(like.device) for item in items]
+        return torch.cat(rows) if len(rows) > 1 else rows[0]
     if name := items[0].encoder:
         return run_encoder(model.attached[name], items, model.hidden_size, like)
     return model.encode(items)

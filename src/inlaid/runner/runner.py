@@ -100,7 +100,7 @@ class Runner:
             launched.token_ids = token_ids.to("cpu", non_blocking=True)
             launched.scores = self._score_samples(chunks, logits, token_ids)
         if self.device.type == "cuda":
-            launched.ended = torch.cuda.current_stream().record_event()
+            launched.ended = torch.cuda.current_stream(self.device).record_event()
 
     def _forward(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> Tensor:
         """The hidden states of the rows in `wanted`, and perhaps others behind them."""
