@@ -1,10 +1,11 @@
 """What a caller passes from one worker of a split to the next."""
 
-import base64
 import copy
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
+
+import pybase64
 
 from inlaid.errors import InvalidRequest, brief, check_integer, check_mapping
 
@@ -63,14 +64,14 @@ class DisaggregatedParams:
     def to_dict(self) -> dict[str, Any]:
         """Of JSON's types."""
         state = self.opaque_state
-        return asdict(self) | {"opaque_state": None if state is None else base64.b64encode(state).decode()}
+        return asdict(self) | {"opaque_state": None if state is None else pybase64.b64encode_as_string(state)}
 
     @classmethod
     def from_dict(cls, given: Mapping[str, Any]) -> "DisaggregatedParams":
         values = copy.deepcopy(dict(check_mapping("disaggregated_params", given, [each.name for each in fields(cls)])))
         if isinstance(state := values.get("opaque_state"), str):
             try:
-                values["opaque_state"] = base64.b64decode(state, validate=True)
+                values["opaque_state"] = pybase64.b64decode(state, validate=True)
             except ValueError:
                 raise InvalidRequest("opaque_state isn't valid base64.") from None
         return cls(**values)

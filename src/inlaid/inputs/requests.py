@@ -64,7 +64,8 @@ class RequestFactory:
             sampling = self._resolve(params, prompt)
         seed = spare_seed if params.seed is None else params.seed
         page_keys = list(split.page_keys)
-        extend_page_keys(page_keys, prompt, prompt.token_ids.tolist(), self._capacity.page_size)
+        if not split.items:  # an encoder has no pages, and its tower would wait for their keys
+            extend_page_keys(page_keys, prompt, prompt.token_ids.tolist(), self._capacity.page_size)
         requests = []
         for index, request_id in enumerate(request_ids):
             own = replace(
