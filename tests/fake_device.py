@@ -199,7 +199,7 @@ class FakeBorrower:
     def start(self, work, on_end):
         self.transfers.append(Transfer(work, on_end))
 
-    def read(self, ticket, name, indices, unit):
+    def read(self, ticket, name, indices, unit, meanwhile=None):
         block = torch.tensor(self.lent[ticket][indices]) if name == PAGES else torch.zeros(len(indices), 1)
         yield slice(0, len(indices)), block[None]
 

@@ -85,7 +85,7 @@ class Engine(EngineBase):
         updates, num_preemptions = self._do_chores(), self.scheduler.num_preemptions
         step = self.scheduler.schedule()
         self.handoffs.before_launch(step)
-        is_empty = not (step.chunks or step.encode or step.admitted)
+        is_empty = not (step.chunks or step.encode)
         self._is_stalled = is_empty and self._in_flight is None and self.scheduler.num_preemptions == num_preemptions
         if self._is_stalled and self.scheduler.waiting and not self.scheduler.running:
             self._is_stalled = not self.handoffs.make_room()

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 import msgspec
@@ -23,15 +22,17 @@ from inlaid.gc_pause import gc_paused
 from inlaid.heap import trim_when_idle
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.registry import find_family
+from inlaid.outbox import Outbox
 from inlaid.request import Request
 from inlaid.step import Stats, Update
+
+MOST_SMALL_TOKENS = 4096
 
 
 class EngineProcess(EngineHost):
     def __init__(self, model: str, config: EngineConfig) -> None:
         super().__init__()
         self.process, self._link = start_child(__name__)
-        self._outbox: SimpleQueue[tuple[str, Any] | None] = SimpleQueue()
         try:
             wire.send(self._link, (model, asdict(config)))
             kind, *details = wire.receive(self._link)
@@ -44,12 +45,13 @@ class EngineProcess(EngineHost):
                 raise EngineError("The engine's process ended while it was starting.") from error
             raise
         self.capacity, self.dtype = Capacity(**details[0]), getattr(torch, details[1])
-        for work in (self._write, self._read):
-            threading.Thread(target=work, name="inlaid-link", daemon=True).start()
+        self._outbox = Outbox(self._link)
+        threading.Thread(target=self._read, name="inlaid-link", daemon=True).start()
 
     def abort(self, request_ids: Sequence[int]) -> None:
         if request_ids:
-            self._outbox.put(("abort", list(request_ids)))
+            message = "abort", list(request_ids)
+            self._outbox.put(lambda: message)
 
     def close(self) -> None:
         self._refuse_more("The engine has been closed.")
@@ -58,13 +60,11 @@ class EngineProcess(EngineHost):
         wait_or_kill(self.process)
 
     def _send(self, requests: Sequence[Request]) -> None:
-        self._outbox.put(("add", requests))
-
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):  # `_read` reports it
-            while message := self._outbox.get():
-                wire.send(self._link, ("add", wire.pack_requests(message[1])) if message[0] == "add" else message)
-                del message  # it holds pixels
+        prompt = requests[0].prompt
+        is_small = len(requests) * len(prompt) <= MOST_SMALL_TOKENS and not any(
+            place.media.data.size for place in prompt.places
+        )
+        self._outbox.put(lambda: ("add", wire.pack_requests(requests)), is_small=is_small)
 
     def _read(self) -> None:
         reason = None
@@ -78,7 +78,7 @@ class EngineProcess(EngineHost):
         finally:
             self._refuse_more(reason or "The engine's process has died.")
             self._fail_the_rest()
-            self._outbox.put(None)
+            self._outbox.close()
 
 
 class _Child:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -177,18 +177,22 @@ class Handoffs:
         pool.hold(missing.values())  # until the transfer ends, whatever becomes of the request
         are_free = torch.cuda.current_stream(self._device).record_event() if self._pages.is_cuda else None
 
+        @cache
+        def targets() -> Tensor:
+            if are_free is not None:  # a step in flight may still be using them
+                torch.cuda.current_stream(self._device).wait_event(are_free)
+            return to_device(pages, self._device)
+
         def blocks() -> Iterator[tuple[slice, Tensor]]:
             if isinstance(source, _Borrowed):
-                yield from self._borrower.read(source.ticket, PAGES, indices, self._one_page)
+                yield from self._borrower.read(source.ticket, PAGES, indices, self._one_page, targets)
                 return
             for place in _in_runs(len(indices)):
                 yield place, source.read(indices[place]).to(self._device)
 
         def transfer() -> None:
-            if are_free is not None:  # a step in flight may still be using them
-                torch.cuda.current_stream(self._device).wait_event(are_free)
             for place, block in blocks() if request.loading is missing else ():
-                self._page_words.index_copy_(1, to_device(pages[place], self._device), in_words(block))
+                self._page_words.index_copy_(1, targets()[place], in_words(block))
 
         def end(failure: str | None) -> list[Update]:
             pool.release([*missing.values()])

@@ -43,12 +43,23 @@ class Borrower:
 
         self._threads.submit(run)
 
-    def read(self, ticket: bytes, name: bytes, indices: np.ndarray, unit: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Blocks of pages or rows, each like `unit` but for its middle axis, and good until the next."""
+    def read(
+        self,
+        ticket: bytes,
+        name: bytes,
+        indices: np.ndarray,
+        unit: Tensor,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Blocks of pages or rows, each like `unit` but for its middle axis, and good until the next.
+
+        `meanwhile` is called while the lender gathers each.
+        """
         (lease_id, address), step = Ticket.of(ticket), max(1, channels.BLOCK_BYTES // unit.nbytes)
         for first in range(0, len(indices), step):
             with self._channel(address) as channel:
                 wire.send(channel.link, ("read", lease_id, name, indices[first : first + step]))
+                meanwhile()
                 if (sent := wire.receive(channel.link)) is not None:
                     block = channel.get(sent).to(self._device).view(unit.dtype)
                     yield slice(first, first + step), block.view(len(unit), -1, unit.shape[2])

@@ -26,7 +26,7 @@ class Channel:
         self.link = link
 
     def put(self, block: Tensor) -> Any:
-        """Returns what the other end's `get` needs."""
+        """Returns what the other end's `get` needs, to be sent once this thread's stream has been synchronised."""
         return block.cpu().numpy()
 
     def get(self, sent: Any) -> Tensor:
@@ -44,8 +44,6 @@ class _Shared(Channel):
 
     def put(self, block: Tensor) -> int:
         self._buffer[: len(block)].copy_(block)
-        if self._buffer.is_cuda:
-            torch.cuda.current_stream(self._buffer.device).synchronize()
         return len(block)
 
     def get(self, sent: int) -> Tensor:

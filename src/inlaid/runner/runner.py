@@ -69,9 +69,7 @@ class Runner:
         if step.drop:
             self.store.drop(step.drop)
         launched = LaunchedStep(step.chunks, self.store.encode(step.encode, step.cross_pages) if step.encode else {})
-        if not step.chunks:  # its pages are being loaded, or its first row sees more items than one step may encode
-            for admission in step.admitted:
-                self.sampler.admit(admission)
+        if not step.chunks:  # a first row sees more items than one step may encode
             return launched
         wanted = _wanted_rows(step.chunks)
         hidden = self._forward(step.chunks, wanted)

@@ -1,7 +1,7 @@
 """Continuous batching under one token budget. There are no phases: a sequence only has tokens left to compute."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from inlaid.config import Capacity
 from inlaid.prompt import extend_page_keys
@@ -54,7 +54,7 @@ class Scheduler:
         while budget:
             request = next(running, None)
             if request is None:
-                if self.num_preemptions > num_preemptions or (request := self._admit_next(admitted)) is None:
+                if self.num_preemptions > num_preemptions or (request := self._admit_next()) is None:
                     break
             elif request.num_output_tokens + request.num_pending >= request.sampling.max_tokens:
                 continue  # its last token is on the way
@@ -65,7 +65,10 @@ class Scheduler:
             end = self._reach(request, budget)
             if end > request.num_computed:
                 budget -= end - request.num_computed
-                chunks.append(self._advance(request, end))
+                chunks.append(chunk := self._advance(request, end))
+                if not request.is_row_set:
+                    request.is_row_set, output_ids = True, request.token_ids[request.num_prompt_tokens :]
+                    admitted.append(Admission(chunk.row, request.prompt, request.sampling, output_ids))
             if request.num_computed < len(request.token_ids):
                 break  # nothing overtakes it, so only the youngest sequence is ever part-way through its prompt
         step = Step(chunks, admitted, self.media.encode, self.media.drop, self.media.cross_pages)
@@ -126,7 +129,7 @@ class Scheduler:
             self.pages.forget(page)
         return victims
 
-    def _admit_next(self, admitted: list[Admission]) -> Request | None:
+    def _admit_next(self) -> Request | None:
         request = next(iter(self.waiting.values()), None)
         if request is None or request.num_pending or not self._free_rows:
             return None
@@ -154,10 +157,8 @@ class Scheduler:
             present, needed = set(found), self.state_pages(request, request.num_stored)
             request.loading = {index: page for index, page in enumerate(needed) if page not in present}
             self.loads.append((request, request.loading))
-        request.row = self._free_rows.pop()
+        request.row, request.is_row_set = self._free_rows.pop(), False
         self.running[request.id] = self.waiting.pop(request.id)
-        output_ids: Sequence[int] = request.token_ids[request.num_prompt_tokens :]
-        admitted.append(Admission(request.row, request.prompt, request.sampling, output_ids))
         return request
 
     def _count_lookups(self, request: Request, holding: Holding) -> None:
