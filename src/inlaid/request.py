@@ -28,7 +28,7 @@ class Request:
         self.num_scored = len(prompt) - 1 if sampling.prompt_logprobs is None else 0
 
         self.row: int | None = None  # its row of the sampler's state, while it runs
-        self.is_row_set = False  # it is with its first chunk, so that waiting for pages launches nothing
+        self.is_row_set = False  # set with its first chunk, so that waiting for pages launches nothing
         self.pages = array("i")
         self.num_keyed_pages = 0
         self.num_stored = 0  # tokens whose pages are to be loaded, since they can't be computed here
