@@ -23,6 +23,7 @@ from inlaid.kernels.bicubic import resize_bicubic
 from inlaid.kernels.fp8 import as_slots, count_slot_bytes, quantize, values_and_scales
 from inlaid.kernels.gemm.dispatch import prepare_linear
 from inlaid.kernels.gemm.operands import LinearWeights
+from inlaid.kernels.lora import expand_and_activate
 from inlaid.kernels.moe.fused_moe import run_experts
 from inlaid.kernels.moe.routing import RoutingConfig, route
 from inlaid.kernels.norm import add_norm
@@ -143,6 +144,9 @@ def launch_everything(dtype, in_fp8):
         linear = prepare_linear(matrix, dtype, in_decoder=True, is_deterministic=num_tokens > 1)
         linear(zeros(num_tokens, 4096))
 
+    for is_unused in (None, zeros(3, 8, 1, dtype=torch.bool)):
+        expand_and_activate(zeros(3, 256), zeros(3, 256), zeros(256, 256), is_unused, "swiglu")
+
     scores = torch.zeros(1, 152064)
     indices = zeros(1, dtype=torch.int64)
     seeds = zeros(1, dtype=torch.int64)
@@ -160,7 +164,7 @@ def launch_packed(dtype, rounding, fp8_inputs=False):
     """Launch the kernels that read weights in 4 bits or in FP8 blocks, with every tiling."""
     options = KernelOptions(dtype, fp8_inputs=fp8_inputs)
     linear = rounding.quantize(torch.zeros(256, 2048)).linear(torch.zeros(256, dtype=dtype), "swiglu", options)
-    for num_tokens in (1, 32, 64, 256, 600):
+    for num_tokens in (1, 16, 32, 64, 256, 600):
         linear(torch.zeros(num_tokens, 2048, dtype=dtype))
     gate_up = rounding.quantize(torch.zeros(16 * 1408, 256))
     experts = gate_up.experts(rounding.quantize(torch.zeros(16 * 256, 704)), 16, "swiglu", options)

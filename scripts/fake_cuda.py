@@ -100,6 +100,7 @@ def _stub_cuda(capture):
     event = SimpleNamespace(synchronize=returning(None), elapsed_time=returning(0.0))
     results = {
         "device_count": 1,
+        "is_current_stream_capturing": True,
         "mem_get_info": (80 << 30, 80 << 30),
         "get_per_process_memory_fraction": 1.0,
         "get_device_capability": (9, 0),

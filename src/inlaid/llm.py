@@ -46,6 +46,7 @@ NUM_RECORDINGS_AT_ONCE = 64
 # scheduled.
 STEPS_AHEAD = 4
 MIN_PROMPTS_AHEAD = 16
+OUTPUTS_PER_WAKEUP = 16
 BUDGET_CHECK_SECONDS = 0.05
 
 
@@ -283,6 +284,7 @@ class LLM(Frontend):
                         pending_lengths[index] = len(running[index].prompt_token_ids)
                     elif wakeup := _next_wakeup(wakeups, BUDGET_CHECK_SECONDS if processing else None):
                         index, has_finished = wakeup
+                        running[index].absorb_until_error()
                         has_had_output = True
                         pending_lengths.pop(index, None)
                         if has_finished:
@@ -316,16 +318,21 @@ class LLM(Frontend):
 
 
 class _Wakeups:
-    """This listener wakes the caller's loop at a prompt's first output, and when each of its answers finishes."""
+    """This listener wakes the caller's loop at a prompt's first output, and when each of its answers finishes.
+
+    It also does so now and then in between, so that outputs are processed while the device is busy.
+    """
 
     def __init__(self, index: int, wake: Callable[[tuple[int, bool]], None]) -> None:
         self._index = index
         self._wake = wake
-        self._is_first = True
+        self._num_outputs = 0
 
     def __call__(self, engine_output: EngineOutput) -> None:
-        if engine_output.finish_reason or self._is_first:
-            self._is_first = False
+        self._num_outputs += 1
+        # Prompts take turns, since a burst of work would keep the interpreter lock from the engine.
+        is_own_turn = (self._index + self._num_outputs) % OUTPUTS_PER_WAKEUP == 0
+        if engine_output.finish_reason or self._num_outputs == 1 or is_own_turn:
             self._wake((self._index, bool(engine_output.finish_reason)))
 
 

@@ -210,14 +210,21 @@ def test_the_benchmark_runs_eight_adapters_in_one_step(qwen_vl, monkeypatch):
     assert {bool(adapters[0].media_key) for adapters in full_steps} == {False, True}
 
 
-def test_deterministic_mode_compiles_an_adapters_gemms_at_load(interpreted):
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel_name", ["gemm", "expand_and_activate"])
+def test_an_adapters_kernels_are_compiled_at_load(kernel_name):
     """The profile run has no adapter, and with `enforce_eager` or several ranks no graph is captured."""
+
+    def weight_shapes():
+        weights = (call.args[1].weight if kernel_name == "gemm" else call.args[2] for call in kernel.call_args_list)
+        return {weight.shape for weight in weights}
+
     slots = AdapterSlots(lora.SlotOptions(2, 8, torch.device(DEVICE), torch.float32, True), lambda name: False)
-    with mock.patch.object(lora, "gemm", wraps=lora.gemm) as gemm, torch.inference_mode():
+    with mock.patch.object(lora, kernel_name, wraps=getattr(lora, kernel_name)) as kernel, torch.inference_mode():
         part = lora.LinearPart("q_proj.weight", (48, 32), None, has_bias=False)
         layer = slots.wrap(lambda x: x.new_zeros(len(x), 48), [part], "", (0, 0))
-        at_load = [call.args[1].weight.shape for call in gemm.call_args_list]
-        gemm.reset_mock()
+        at_load = weight_shapes()
+        kernel.reset_mock()
         slots.select_for_graph(np.array([0, 1]))
         layer(torch.zeros(2, 32, device=DEVICE))
-    assert at_load == [call.args[1].weight.shape for call in gemm.call_args_list] != []
+    assert set() < weight_shapes() <= at_load

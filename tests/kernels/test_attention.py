@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from inlaid.kernels.attention import metadata
+from inlaid.kernels.attention import metadata, tilings
 from inlaid.kernels.attention.paged import paged_attention
 from inlaid.kernels.attention.varlen import build_varlen_metadata, varlen_attention
 from inlaid.kernels.fp8 import write_rows
@@ -70,6 +70,25 @@ def test_paged_attention(dtype, shape, block_size, chunks):
     check_paged_attention(dtype, shape, block_size, chunks, [(False, None), (True, None)])
 
 
+@pytest.mark.parametrize(
+    ("block_size", "options"),
+    [
+        (16, {}),
+        (3, {"spans": [(100, 135), (200, 300)], "soft_cap": 2.0, "has_gates": True}),
+        (256, {}),
+        (16, {"window": 70}),
+    ],
+    ids=str,
+)
+def test_hoppers_tilings(interpreted, monkeypatch, block_size, options):
+    """Prefill leaves out the mask before the diagonal, and decode's tiling depends on the batch's size."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(tilings, "is_hopper", lambda device: True)
+    num_decodes = 13 if DEVICE == "cpu" else 400
+    for chunks in ([(0, 140), (63, 2), (127, 200), (300, 1)], [(7 * index % 99, 1) for index in range(num_decodes)]):
+        check_paged_attention(torch.float16, (2, 1, 128), block_size, chunks, [(False, None)], **options)
+
+
 @pytest.mark.parametrize(("window", "block_size"), [(1, 4), (70, 1), (200, 16)])
 def test_a_sliding_window(form, window, block_size):
     eager = [(False, None), (True, None)]
@@ -103,7 +122,7 @@ def test_wide_heads(dtype, shape):
 def planned(runs, dtype, is_deterministic=False, tile_size=None):
     fixed = tile_size and metadata.FixedTiles(tile_size, int((-(-runs.lengths // tile_size)).sum()) + (tile_size > 1))
     arrays = metadata.tile_arrays(runs, fixed) | {"blocks": runs.blocks}
-    uploaded = {name: torch.tensor(values, dtype=torch.int32, device=DEVICE) for name, values in arrays.items()}
+    uploaded = {name: torch.tensor(values.copy(), dtype=torch.int32, device=DEVICE) for name, values in arrays.items()}
     return metadata.build_metadata(runs, uploaded, uploaded["blocks"], dtype, fixed, is_deterministic)
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from inlaid.kernels.cpu import native
 from inlaid.kernels.fp8 import Quantized, quantize
 from inlaid.kernels.gemm.dispatch import prepare_linear
 from inlaid.kernels.gemm.operands import LinearWeights
+from inlaid.kernels.gemm.skinny import SkinnyTiling, skinny_gemm
 from inlaid.kernels.gemm.tiled import GemmTiling, gemm
 from inlaid.kernels.moe.fused_moe import run_experts
 from inlaid.kernels.moe.routing import RoutingConfig, route
@@ -30,6 +32,7 @@ from inlaid.kernels.norm import add_norm
 from inlaid.kernels.sampling.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, adjust_logits
 from inlaid.kernels.sampling.sample import sample_tokens
 from inlaid.kernels.sampling.top_k_top_p import set_score_thresholds
+from inlaid.layers.cuda_graph import GraphPool
 from tests.support.harness import DEVICE, ROOT
 from tests.support.kernels import TOLERANCES, assert_close, attend, random
 
@@ -126,6 +129,7 @@ def test_every_kernel_compiles_for_smaller_cards(capability):
     command = [sys.executable, "-m", "scripts.compile_kernels", str(capability)]
     shared_bytes = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
     kernels = {name for file in folder.rglob("*.py") for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
+    kernels -= {"skinny_gemm_kernel", "block_fp8_kernel"}  # Only Hopper runs these.
     assert set(shared_bytes) == kernels - ({"quantize_kernel"} if capability < 89 else set())  # it has no FP8
     assert max(shared_bytes.values()) <= 99 * 1024
 
@@ -252,6 +256,29 @@ def test_a_product_by_bulk_copies(interpreted, activation):
         GemmTiling(64, 64, 64, 4, 2, True, is_persistent=True),
     )
     assert_close(actual, linear_in_float64(x, weight, bias, activation))
+
+
+@pytest.mark.parametrize("activation", ["", "swiglu"])
+@pytest.mark.parametrize(("num_rows", "num_splits"), [(3, 1), (16, 3)])
+def test_a_skinny_product(interpreted, num_rows, num_splits, activation):
+    x, weight, bias = (random(*shape, dtype=torch.float16) for shape in ((num_rows, 272), (90, 272), (90,)))
+    if DEVICE == "cuda" and not backend.is_hopper(x.device):
+        pytest.skip("needs Hopper")
+    tiling = SkinnyTiling(16, 64, 64, 4, 2, 1, num_splits)
+    actual = skinny_gemm(x, LinearWeights(weight, None, bias, activation), tiling)
+    assert_close(actual, linear_in_float64(x, weight, bias, activation))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("N", "K", "activation"), [(37888, 3584, "swiglu"), (3584, 18944, ""), (4610, 2112, "")])
+def test_products_in_a_graph_at_full_size(N, K, activation):
+    x, bias = random(65, K, dtype=torch.bfloat16), random(N, dtype=torch.bfloat16)
+    weight = random(N, K, dtype=x.dtype) / K**0.5
+    product = prepare_linear(LinearWeights(weight, None, bias, activation), x.dtype, in_decoder=True)
+    expected = linear_in_float64(x, weight, bias, activation)
+    for num_rows in (2, 8, 16, 17, 48, 64, 65):
+        replay = GraphPool().capture(partial(product, x[:num_rows]))
+        assert_close(replay(), expected[:num_rows])
 
 
 def test_each_row_is_quantised_to_its_own_scale(form):

@@ -6,9 +6,11 @@ import torch
 from inlaid.kernels import backend
 from inlaid.kernels.fp8 import FP8, Quantized, has_fp8_arithmetic
 from inlaid.kernels.moe.routing import RoutingConfig, route
+from inlaid.kernels.packed.block_fp8 import block_fp8_gemm
 from inlaid.kernels.packed.experts import prepare_packed_experts
 from inlaid.kernels.packed.linear import prepare_packed_linear
 from inlaid.kernels.packed.operands import KernelOptions, PackedWeights
+from inlaid.kernels.packed.tiles import tile_weights
 from tests.kernels.test_kernels import linear_in_float64, mix_of_experts
 from tests.support.harness import DEVICE
 from tests.support.kernels import assert_close, quantised_by_pytorch, random
@@ -68,6 +70,22 @@ def test_fp8_blocks_take_fp8_inputs(form):
         assert (actual - expected).norm() < (1e-3 if DEVICE == "cuda" else 2e-6) * expected.norm()
 
 
+@pytest.mark.parametrize("activation", ["", "swiglu"])
+def test_one_accumulator_takes_any_scales(interpreted, activation):
+    if DEVICE == "cuda" and not backend.is_hopper(torch.device(DEVICE)):
+        pytest.skip("needs Hopper")
+    weights, _ = packed(8, 128, 144, 592)
+    weights.scales[1] = 0
+    weights.scales[2, 1:4] = 0
+    weights.scales[3, -1] = 0
+    weights.scales[4, 2] *= -1
+    weights.scales[5, 1] *= 1e-20
+    x = Quantized(*quantised_by_pytorch(random(130, 592)))
+    bias = random(144, dtype=torch.float16)
+    actual = block_fp8_gemm(x, tile_weights(weights), bias, activation, torch.float16)
+    assert_close(actual, linear_in_float64(x.dequantize(torch.float64), weights.dequantize(), bias, activation))
+
+
 @pytest.mark.slow_except(
     r"(?!torch.float32-triton|torch.float16-(?!triton)).*-(1|40)-4|.*float32-(?!triton).*|.*16-triton-5-8"
 )
@@ -85,17 +103,21 @@ def test_experts(dtype, num_tokens, bits):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("bits", "fp8_inputs"), [(4, False), (8, False), (8, True)])
+@pytest.mark.parametrize(
+    ("bits", "group_size", "fp8_inputs"),
+    [(4, 32, False), (4, 64, False), (4, 128, False), (8, 128, False), (8, 128, True)],
+)
 @pytest.mark.parametrize(("N", "K", "activation"), [(37888, 3584, "swiglu"), (3584, 18944, "")])
-def test_linear_at_full_size_and_its_bits(bits, fp8_inputs, N, K, activation):
-    weights, exact = packed(bits, 128, N, K)
+def test_linear_at_full_size_and_its_bits(bits, group_size, fp8_inputs, N, K, activation):
+    """A race between unpacking and the tensor cores shows only when several programs share each SM."""
+    weights, exact = packed(bits, group_size, N, K)
     x = random(2000, K, dtype=torch.bfloat16)
     expected = linear_in_float64(x, exact, 0, activation)
     for is_deterministic in (False, True):
         options = KernelOptions(x.dtype, is_deterministic=is_deterministic, fp8_inputs=fp8_inputs)
         linear = prepare_packed_linear(weights, None, activation, options)
         whole = linear(x)
-        for M in (1, 16, 17, 64, 200, 2000):
+        for M in (1, 16, 17, 64, 128, 256, 2000):
             actual = linear(x[:M])
             assert (actual - expected[:M]).norm() < (0.06 if fp8_inputs else 8e-3) * expected[:M].norm()
             assert not is_deterministic or torch.equal(actual, whole[:M])

@@ -1,6 +1,7 @@
 """These tests check what only a GPU can show. The other tests also run on it, in float32, when there is one."""
 
 import gc
+from contextlib import contextmanager
 from itertools import permutations
 
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 
 from inlaid import LLM, Audio, SamplingParams
 from inlaid.tools.bench.gpu import QUESTION
-from inlaid.tools.bench.hybrids import Gemma4, Qwen35
+from inlaid.tools.bench.hybrids import Gemma4, LargeQwen35, Qwen35
 from inlaid.tools.bench.photos import Photos
 from inlaid.tools.bench.shapes import write_qwen2_5_vl_7b
 from inlaid.tools.bench.subjects import QwenVL
@@ -28,6 +29,15 @@ def skip_without_memory(num_gigabytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < num_gigabytes * 1e9:
         pytest.skip(f"needs {num_gigabytes} GB of free GPU memory")
+
+
+@contextmanager
+def capped_at_24_gb():
+    torch.cuda.set_per_process_memory_fraction(24e9 / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def mixed_prompts(family, count):
@@ -161,14 +171,26 @@ def test_full_size_serves_in_24_gb(tmp_path):
     token_ids = [*QwenVL.opening, *QUESTION]
     prompts = [{"prompt_token_ids": token_ids, "multi_modal_data": {"image": [each]}} for each in pictures]
     params = SamplingParams(max_tokens=64, ignore_eos=True, temperature=1, top_p=0.9, logprobs=5)
-    torch.cuda.set_per_process_memory_fraction(24e9 / torch.cuda.mem_get_info()[1])
-    try:
-        with LLM(tmp_path, load_format="dummy") as llm:
-            torch.cuda.reset_peak_memory_stats()
-            outputs = llm.generate(prompts, params)
-            print(llm._capacity, f"peak {torch.cuda.max_memory_reserved() / 1e9:.2f} GB")
-            assert torch.cuda.max_memory_reserved() <= 0.9 * 24e9  # gpu_memory_utilization
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with capped_at_24_gb(), LLM(tmp_path, load_format="dummy") as llm:
+        torch.cuda.reset_peak_memory_stats()
+        outputs = llm.generate(prompts, params)
+        print(llm._capacity, f"peak {torch.cuda.max_memory_reserved() / 1e9:.2f} GB")
+        assert torch.cuda.max_memory_reserved() <= 0.9 * 24e9  # gpu_memory_utilization
     assert [len(output.outputs[0].token_ids) for output in outputs] == [64] * len(prompts)
     assert len(outputs[40].prompt_token_ids) > 16384  # the largest image that the model allows
+
+
+def test_full_size_27b_serves_in_24_gb_with_4_bits(tmp_path):
+    """These are the options that docs/precision.md gives for such a card."""
+    skip_without_memory(30)
+    subject = LargeQwen35(tmp_path)
+    options = {"gpu_memory_utilization": 0.98, "max_num_seqs": 8, "max_num_batched_tokens": 2048}
+    options |= {"max_model_len": 8192, "mm_processor_kwargs": {"max_pixels": 2048 * 2048}}
+    images = [*subject.take(16), {"image": Photos(3000).take(1)}]
+    prompts = [{"prompt_token_ids": [*subject.opening, *QUESTION], "multi_modal_data": image} for image in images]
+    with capped_at_24_gb(), LLM(tmp_path, load_format="dummy", quantization="int4", **options) as llm:
+        outputs = llm.generate(prompts, SamplingParams(max_tokens=32, ignore_eos=True, logprobs=1))
+        print(f"peak {torch.cuda.max_memory_reserved() / 1e9:.2f} GB")
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [32] * len(prompts)
+    assert all(output.outputs[0].cumulative_logprob < 0 for output in outputs)  # None is NaN.
+    assert len(outputs[-1].prompt_token_ids) > 4096

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from inlaid.kernels.backend import uses_triton
 from inlaid.kernels.recurrent.operands import DeltaInputs, DeltaWeights
 from inlaid.kernels.recurrent.state import NO_STATE, StateCache, StateLayout, StateMetadata, StateSequences
 
@@ -33,8 +34,8 @@ class StatePool:
             stores += [self._table(stored.get(token)) for token in range(length)]
         host = StateSequences(np.array(records), np.array(stores), self.blocks)
         tensors = [torch.tensor(array, dtype=torch.int32, device=self.memory.device) for array in host]
-        if is_in_graph:  # A replay has other values than the capture had.
-            host = StateSequences(*map(np.zeros_like, host)) if self.memory.is_cuda else host
+        if is_in_graph and uses_triton(self.memory.device):  # A replay has other values than the capture had.
+            host = StateSequences(*map(np.zeros_like, host))
         metadata = StateMetadata(*tensors, host, is_in_graph, is_deterministic, {})
         return StateCache(self.memory, self.layout, self.first_row, metadata)
 

@@ -19,6 +19,7 @@ from inlaid.engine.base import EngineCoreBase
 from inlaid.engine.grammar_pool import GrammarPool
 from inlaid.engine.kv_connector import TRANSFER_BYTES, KVConnector
 from inlaid.errors import InvalidRequest
+from inlaid.kernels.compilation import compiling_in_parallel
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.processing import MultiModalProcessor
 from inlaid.models.registry import load_model
@@ -41,7 +42,7 @@ class EngineCore(EngineCoreBase):
         budget = gpu_budget(self.device, config.gpu_memory_utilization) if self.device.type == "cuda" else 0
         if config.role is not None:
             budget -= TRANSFER_BYTES
-        with ExitStack() as on_failure:
+        with ExitStack() as on_failure, compiling_in_parallel(self.device):
             self.tp_workers = TensorParallelWorkers(checkpoint.name, config, self.device)
             on_failure.callback(self.tp_workers.close)
             model = load_model(checkpoint, config, self.device, self.dtype, self.tp_workers.shard)

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import logging
 import os
 import threading
@@ -124,6 +125,7 @@ class _EngineProcess:
         self._mirror = MediaMirror(config.mm_processor_cache_bytes, keeps_data=True)
         self._channel.send(Ready(client.capacity, str(client.dtype).removeprefix("torch."), client.device_name))
         trim_when_idle()
+        gc.freeze()  # Otherwise each full collection would stall every stream for a tenth of a second.
         try:
             self._serve()
         finally:

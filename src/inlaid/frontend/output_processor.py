@@ -60,6 +60,11 @@ class OutputProcessor:
             self._update_from_output(engine_output)
         return num_bytes
 
+    def absorb_until_error(self) -> None:
+        """Work through the inbox, but leave an error for `take` to raise."""
+        while self.inbox and self.inbox[0].error is None:
+            self._update_from_output(self.inbox.popleft())
+
     def take(self, *, deltas: bool = False) -> RequestOutput:
         """Return all the output so far or, with `deltas`, what is new since the last call.
 

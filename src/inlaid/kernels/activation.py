@@ -53,14 +53,21 @@ def activate(x: Tensor, activation: str) -> Tensor:
 
 
 @jit()
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Compute a sigmoid in a third of `tl.sigmoid`'s instructions. The tensor cores idle during a GEMM's epilogue."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@jit()
 def gelu_tanh(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    return x * sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
 
 @jit()
 def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """Apply a gated activation to float32 gate and up projections, inside a kernel."""
-    gate = gelu_tanh(gate) if ACTIVATION == "geglu" else gate * tl.sigmoid(gate)
+    gate = gelu_tanh(gate) if ACTIVATION == "geglu" else gate * sigmoid(gate)
     return gate * up
 
 
@@ -75,7 +82,7 @@ def apply_activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "gelu_tanh":
         x = gelu_tanh(x)
     elif ACTIVATION == "quick_gelu":
-        x *= tl.sigmoid(1.702 * x)
+        x *= sigmoid(1.702 * x)
     return x
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+
+from inlaid.kernels import compilation
 
 try:
     import triton
@@ -31,9 +33,10 @@ def jit(*do_not_specialize: str) -> Callable[[Callable[..., Any]], Any]:
 
     Name the integer arguments that vary between calls, so that no request triggers a compilation.
     """
-    if triton:
-        return triton.jit(do_not_specialize=list(do_not_specialize))
-    return lambda kernel: kernel
+    if triton is None:
+        return lambda kernel: kernel
+    decorator = triton.jit if triton.knobs.runtime.interpret else compilation.Kernel
+    return partial(decorator, do_not_specialize=list(do_not_specialize))
 
 
 @cache

@@ -14,13 +14,15 @@ from torch import Tensor
 from inlaid.core.adapter import Adapter
 from inlaid.kernels.activation import GATED_ACTIVATIONS, activate
 from inlaid.kernels.backend import cdiv, to_device, uses_triton
+from inlaid.kernels.compilation import compile_only
 from inlaid.kernels.cpu.linear import LinearOp
 from inlaid.kernels.gemm.dispatch import PORTABLE_TILING
 from inlaid.kernels.gemm.operands import LinearWeights
 from inlaid.kernels.gemm.tiled import gemm
+from inlaid.kernels.lora import expand_and_activate
 from inlaid.layers.tensor_parallel import Partition
 
-RANK_MULTIPLE = 16  # cuBLAS is slow on sizes that aren't multiples of this.
+RANK_MULTIPLE = 16  # cuBLAS is slow on other sizes, and the kernel that expands takes no others.
 
 
 class Selection:
@@ -73,8 +75,8 @@ class SlotOptions(NamedTuple):
 class LoraLinear:
     """This layer computes `activation(base(x) + x @ A.T @ B.T)`, with each row's own A and B.
 
-    A batch with several adapters is shrunk by all the slots' A in one GEMM. Each row is then zeroed outside its own
-    slot, and a second GEMM expands it by all the slots' B.
+    A batch with several adapters is shrunk by all the slots' A in one GEMM. A second GEMM expands each row's own
+    slot by that slot's B.
     """
 
     def __init__(
@@ -106,15 +108,21 @@ class LoraLinear:
             num_outputs += size + pad_out
         self._num_inputs = parts[0].shape[1]
         self._is_batch_invariant = options.is_deterministic and uses_triton(options.device)
-        # If a slot is a whole number of the kernel's tiles, its sums have the same order wherever it lies.
-        multiple = PORTABLE_TILING.block_n if self._is_batch_invariant else RANK_MULTIPLE
-        self._slot_width = cdiv(len(parts) * options.max_rank, multiple) * multiple
+        self._slot_width = cdiv(len(parts) * options.max_rank, RANK_MULTIPLE) * RANK_MULTIPLE
         width = options.num_slots * self._slot_width
         self._lora_a = torch.zeros(width, self._num_inputs + pad_in, device=options.device, dtype=options.dtype)
         self._lora_b = self._lora_a.new_zeros(num_outputs, width)
-        if self._is_batch_invariant:  # The profile run has no adapter, so it wouldn't compile these two GEMMs.
-            for weight in (self._lora_a, self._lora_b):
-                self._multiply(weight.new_zeros(1, weight.shape[1]), weight)
+        if options.device.type == "cuda":
+            self._compile()
+
+    def _compile(self) -> None:
+        """Compile the kernels for one slot and for several, since the profile run has no adapter."""
+        x = self._lora_a[:1]
+        out = x.new_zeros(1, len(self._lora_b))
+        is_unused = x.new_ones((1, self._options.num_slots, 1), dtype=torch.bool)
+        with compile_only():
+            self._add_and_activate(x, out, *self._slot_views(0), None)
+            self._add_and_activate(x, out, self._lora_a, self._lora_b, is_unused)
 
     def load(self, slot: int, adapter: Adapter) -> None:
         """Put this rank's share of an adapter's pairs in a slot, in place of whatever is there."""
@@ -144,25 +152,25 @@ class LoraLinear:
         if selection.replacements:
             self._replace_outputs(x, out, selection.replacements)
         if selection.slot in self._filled_slots:
-            lora_a, lora_b = self._slot_views(selection.slot)
-            out.addmm_(F.linear(x, lora_a), lora_b.T)
-        elif selection.is_unused is not None and (self._filled_slots or selection.is_in_graph):
-            self._add_each_rows_own(x, out, selection.is_unused)
+            return self._add_and_activate(x, out, *self._slot_views(selection.slot), None)
+        if selection.is_unused is not None and (self._filled_slots or selection.is_in_graph):
+            return self._add_and_activate(x, out, self._lora_a, self._lora_b, selection.is_unused)
         return activate(out, self._activation)
 
-    def _add_each_rows_own(self, x: Tensor, out: Tensor, is_unused: Tensor) -> None:
-        shrunk = self._multiply(x, self._lora_a)  # [rows, slots * slot width]
-        # Multiplying by a mask wouldn't do: another request's adapter may overflow on this row, and inf * 0 is NaN.
-        shrunk.view(len(x), self._options.num_slots, self._slot_width).masked_fill_(is_unused, 0)
-        if self._is_batch_invariant:
-            out += self._multiply(shrunk, self._lora_b)
-        else:
-            out.addmm_(shrunk, self._lora_b.T)
-
-    def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _add_and_activate(
+        self, x: Tensor, out: Tensor, lora_a: Tensor, lora_b: Tensor, is_unused: Tensor | None
+    ) -> Tensor:
+        """Add the term of one slot or, given `is_unused`, of each row's own."""
         if self._is_batch_invariant:  # The order of cuBLAS's sums depends on the number of rows.
-            return gemm(x.contiguous(), LinearWeights(weight), x.dtype, PORTABLE_TILING)
-        return F.linear(x, weight)
+            shrunk = gemm(x.contiguous(), LinearWeights(lora_a), x.dtype, PORTABLE_TILING)
+        else:
+            shrunk = F.linear(x, lora_a)  # [rows, slots * slot width]
+        if uses_triton(x.device):
+            return expand_and_activate(out, shrunk, lora_b, is_unused, self._activation)
+        if is_unused is not None:
+            # Multiplying by a mask wouldn't do: another request's adapter may overflow on this row, and inf * 0 is NaN.
+            shrunk.view(len(x), self._options.num_slots, self._slot_width).masked_fill_(is_unused, 0)
+        return activate(out.addmm_(shrunk, lora_b.T), self._activation)
 
     def _replace_outputs(self, x: Tensor, out: Tensor, replacements: Mapping[str, np.ndarray]) -> None:
         """Recompute the parts that an adapter has saved whole.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inlaid.core.prompt import Modality
+from inlaid.kernels.compilation import compile_only
 from inlaid.kernels.gemm.operands import LinearWeights
 from inlaid.kernels.moe.fused_moe import TILINGS
 from inlaid.kernels.moe.routing import MAX_UNGROUPED_TOKENS, Routing, RoutingConfig, route
@@ -100,7 +101,7 @@ class Experts:
             self._compile_tilings(weights, hidden_size)
 
     def _compile_tilings(self, weights: Weights, hidden_size: int) -> None:
-        """Run the smallest batch that uses each tiling, since the profile run meets only some of them."""
+        """Compile for the smallest batch that uses each tiling, since the profile run meets only some of them."""
         bounds = [
             max_tokens_per_expert * self.rule.num_stacked_experts // self.rule.num_choices
             for max_tokens_per_expert in list(TILINGS)[:-1]
@@ -108,7 +109,8 @@ class Experts:
         for bound in (0, MAX_UNGROUPED_TOKENS, *bounds):
             num_tokens = bound + 1
             hidden_states = torch.zeros(num_tokens, hidden_size, dtype=weights.dtype, device=weights.device)
-            self._run_routed_experts(hidden_states, hidden_states.new_zeros(num_tokens, dtype=torch.int32))
+            with compile_only():
+                self._run_routed_experts(hidden_states, hidden_states.new_zeros(num_tokens, dtype=torch.int32))
 
     def _run_routed_experts(self, hidden_states: Tensor, modalities: Tensor) -> Tensor:
         return self.run(hidden_states, self.route(hidden_states, modalities))

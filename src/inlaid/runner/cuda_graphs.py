@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from inlaid.core.capacity import Capacity
 from inlaid.core.speculation import MAX_SPECULATING_REQUESTS
 from inlaid.core.step import Chunk
 from inlaid.kernels.attention.metadata import FEW_QUERIES, FixedTiles
@@ -17,10 +18,10 @@ from inlaid.layers.lora_slots import BASE
 from inlaid.models.base import Model
 from inlaid.runner.batch_builder import BatchBuilder
 
-# The largest graph has `max_num_seqs` tokens, within these bounds.
+# The largest decode graph has `max_num_seqs` tokens, within these bounds.
 MIN_GRAPH_TOKENS = 128
 MAX_GRAPH_TOKENS = 512
-PREFILL_SIZES = (16, 32, 48, 64, 96, 128, 192, 256)
+PREFILL_SIZES = (16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 SPARE_TILES = 2  # A prefill graph needs these because a sequence's last tile is seldom full.
 # In a decode graph each token of a prompt reads its keys by itself. More reads than this cost more than an eager run.
 MAX_PROMPT_KEYS = 2**17
@@ -44,17 +45,7 @@ class CudaGraphRunner:
         self._model = model
         self._batch_builder = batch_builder
         self._kv_cache = kv_cache
-        capacity = kv_cache.capacity
-
-        max_tokens = min(max(capacity.max_num_seqs, MIN_GRAPH_TOKENS), MAX_GRAPH_TOKENS)
-        max_tokens = min(max_tokens, capacity.max_num_batched_tokens)
-        decode_sizes = [size for size in (1, 2, 4, 8, *range(16, max_tokens, 16)) if size < max_tokens] + [max_tokens]
-        self._decode_shapes = [GraphShape(size, FixedTiles(1, size)) for size in decode_sizes]
-        self._prefill_shapes = [
-            GraphShape(size, FixedTiles(FEW_QUERIES, size // FEW_QUERIES + SPARE_TILES))
-            for size in PREFILL_SIZES
-            if size <= max_tokens
-        ]
+        self._decode_shapes, self._prefill_shapes = _graph_shapes(kv_cache.capacity)
 
         pool = GraphPool()
         self._replays: dict[GraphShape, Replay] = {}
@@ -105,6 +96,25 @@ class CudaGraphRunner:
         assert shape is not None
         self._batch_builder.build(chunks, shape.num_tokens - len(chunks), shape.tiles)
         return self._head_replays[shape]()
+
+
+def compile_for_graphs(model: Model, batch_builder: BatchBuilder, capacity: Capacity) -> None:
+    """Run a few of the graphs' batches, which between them have the kernels of nearly all."""
+    for shapes in _graph_shapes(capacity):
+        for shape in shapes[:-1:4] + shapes[-1:]:
+            model.forward(batch_builder.build([], shape.num_tokens, shape.tiles))
+
+
+def _graph_shapes(capacity: Capacity) -> tuple[list[GraphShape], list[GraphShape]]:
+    """Return the shapes of the decode graphs and of the prefill graphs, each in ascending order."""
+    max_tokens = min(max(capacity.max_num_seqs, MIN_GRAPH_TOKENS), MAX_GRAPH_TOKENS)
+    max_tokens = min(max_tokens, capacity.max_num_batched_tokens)
+    decode_sizes = [size for size in (1, 2, 4, 8, *range(16, max_tokens, 16)) if size < max_tokens] + [max_tokens]
+    prefill_sizes = [size for size in PREFILL_SIZES if size <= capacity.max_num_batched_tokens]
+    return (
+        [GraphShape(size, FixedTiles(1, size)) for size in decode_sizes],
+        [GraphShape(size, FixedTiles(FEW_QUERIES, size // FEW_QUERIES + SPARE_TILES)) for size in prefill_sizes],
+    )
 
 
 def _smallest_fit(shapes: Sequence[GraphShape], num_tokens: int) -> GraphShape | None:

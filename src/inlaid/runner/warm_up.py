@@ -16,6 +16,7 @@ from inlaid.core.token_filter import TokenFilter
 from inlaid.host.machine import memory_limit
 from inlaid.host.memory import collect_once
 from inlaid.kernels.backend import cdiv, uses_triton
+from inlaid.kernels.compilation import compile_only, wait_for_kernels
 from inlaid.kernels.fp8 import quantize
 from inlaid.kernels.sampling.logprobs import MAX_TILE_TOP
 from inlaid.layers.caches.kv_cache import layout_of
@@ -23,7 +24,7 @@ from inlaid.models.base import Model
 from inlaid.models.encoder import EncoderProcessor
 from inlaid.models.processing import AudioProcessor, ImageProcessor, MultiModalProcessor, options_by_processor
 from inlaid.runner.cache_size import with_blocks
-from inlaid.runner.cuda_graphs import CudaGraphRunner
+from inlaid.runner.cuda_graphs import CudaGraphRunner, compile_for_graphs
 from inlaid.runner.model_runner import ModelRunner
 
 Processors = Mapping[str, MultiModalProcessor]
@@ -67,10 +68,15 @@ def start_runner(
     in `min_rank_spare_bytes`, which is the least that any other rank has left beside its weights.
     """
     capacity = capacity_without_blocks(model, mm_processors, config, device, dtype)
-    encoder_calls = prepare_towers(model, mm_processors, config, capacity, device)
     rank_limits = [] if min_rank_spare_bytes is None else [min_rank_spare_bytes]
     if device.type == "cuda":
-        resting_bytes, step_bytes = _measure_memory(model, capacity, device, dtype, encoder_calls)
+        encoder_calls = _heaviest_encoder_calls(mm_processors, capacity) if config.has_towers else []
+        with compile_only():  # A step takes the same memory whether or not its kernels run.
+            runner_bytes, step_bytes = _measure_memory(model, config, capacity, device, dtype, encoder_calls)
+        wait_for_kernels()
+        _capture_tower_graphs(model, config, capacity, device)
+        torch.cuda.empty_cache()
+        resting_bytes = torch.cuda.memory_reserved(device) + runner_bytes
         free_bytes = min([budget - resting_bytes, *rank_limits]) - step_bytes - GPU_HEADROOM_BYTES
     else:
         free_bytes = min([spare_bytes(device, budget), *rank_limits])
@@ -136,9 +142,14 @@ def prepare_towers(
     """On a GPU, capture the towers' CUDA graphs, and return the encoder calls that the profile run must make."""
     if device.type != "cuda" or not config.has_towers:
         return []
-    if _uses_graphs(config, device) and not config.deterministic:  # Padding changes the order of cuBLAS's sums.
-        model.capture_tower_graphs(capacity.max_item_patches)
+    _capture_tower_graphs(model, config, capacity, device)
     return _heaviest_encoder_calls(mm_processors, capacity)
+
+
+def _capture_tower_graphs(model: Model, config: EngineConfig, capacity: Capacity, device: torch.device) -> None:
+    # Padding changes the order of cuBLAS's sums, so deterministic mode has none of these graphs.
+    if config.has_towers and _uses_graphs(config, device) and not config.deterministic:
+        model.capture_tower_graphs(capacity.max_item_patches)
 
 
 def _uses_graphs(config: EngineConfig, device: torch.device) -> bool:
@@ -162,9 +173,14 @@ def _heaviest_encoder_calls(mm_processors: Processors, capacity: Capacity) -> li
 
 
 def _measure_memory(
-    model: Model, capacity: Capacity, device: torch.device, dtype: torch.dtype, encoder_calls: Sequence[Sequence[Media]]
+    model: Model,
+    config: EngineConfig,
+    capacity: Capacity,
+    device: torch.device,
+    dtype: torch.dtype,
+    encoder_calls: Sequence[Sequence[Media]],
 ) -> tuple[int, int]:
-    """Return the bytes reserved between steps, with no KV cache, and the bytes to set aside for the heaviest step."""
+    """Return the bytes that a runner with no KV cache holds, and the bytes to set aside for the heaviest step."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     try:
@@ -172,6 +188,8 @@ def _measure_memory(
         # A tiny step comes first, so that cuBLAS's workspace doesn't pin one of the allocator's large segments.
         _dummy_run(runner, ResolvedSampling(max_tokens=1, pooling=None if model.can_generate else "last"), [1])
         _profile_run(runner, capacity, encoder_calls)
+        if _uses_graphs(config, device) and model.can_capture:
+            compile_for_graphs(model, runner.batch_builder, capacity)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "The GPU has no room for the largest step. Lower max_num_batched_tokens, max_num_seqs, "
@@ -182,11 +200,11 @@ def _measure_memory(
     peak_bytes = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     del runner
     torch.cuda.empty_cache()
-    return resting_bytes, int(peak_bytes * FRAGMENTATION_FACTOR)
+    return resting_bytes - torch.cuda.memory_reserved(device), int(peak_bytes * FRAGMENTATION_FACTOR)
 
 
 def _profile_run(runner: ModelRunner, capacity: Capacity, encoder_calls: Sequence[Sequence[Media]]) -> None:
-    """Run the heaviest work that admission allows, on the spare block. This also compiles every kernel."""
+    """Run the heaviest work that admission allows, on the spare block. This also meets nearly every kernel."""
     for items in encoder_calls:
         embeds = runner.encoder_runner.run(items)
         if runner.kv_cache.holds_items and not items[0].encoder:
@@ -226,6 +244,9 @@ def _profile_run(runner: ModelRunner, capacity: Capacity, encoder_calls: Sequenc
         max_tokens=1, temperature=1, top_p=0.5, token_filter=TokenFilter.of(None, (), vocab_size)
     )
     _dummy_run(runner, masked_top_p, [1] * num_requests)
+    if runner.graphs is None:  # Attention's kernel depends on the batch's size, and no graph has compiled each.
+        for exponent in range(2, num_requests.bit_length()):
+            _dummy_run(runner, ResolvedSampling(max_tokens=1), [1] * 2**exponent)
     # With few request slots, a step with drafts has the most samples.
     num_drafts = min(MAX_STEP_DRAFTS, capacity.max_num_batched_tokens - 1, capacity.max_model_len - 1)
     for sampling in (costliest_sampling, masked_top_p):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inlaid.kernels.backend import jit, tl
 
-QUERY_TILE = 64
+QUERY_TILE = 128
 
 
 def ranks_within(lengths: np.ndarray) -> np.ndarray:

@@ -28,7 +28,6 @@ from inlaid.kernels.attention.tilings import choose_tiling, pad_head_size
 from inlaid.kernels.backend import cdiv, is_hopper, jit, num_multiprocessors, pdl_wait, tl
 from inlaid.kernels.fp8 import MaybeQuantized, values_and_scales
 
-PROGRAMS_PER_SM = 4  # Split-KV aims for this many.
 MERGE_CHANNELS = 128  # One program of the merge kernel takes at most this many.
 
 
@@ -58,7 +57,7 @@ def paged_attention_triton(
         if not num_tiles:
             continue
         decode_rows = tile_size * queries_per_kv if is_decode else 0
-        tiling = choose_tiling(queries, decode_rows, is_deterministic, kv_scales is not None)
+        tiling = choose_tiling(queries, decode_rows, num_tiles * num_kv_heads, is_deterministic, kv_scales is not None)
         # If the queries can't fill a program's rows, the query heads of one KV head share it: as many as divide evenly.
         program_queries = min(tile_size, tiling.block_m)
         program_heads = min(queries_per_kv, tiling.block_m // program_queries)
@@ -71,7 +70,7 @@ def paged_attention_triton(
         num_splits = 1
         if is_decode:
             max_splits = min(MAX_SPLITS, cdiv(window, tiling.block_n)) if window else MAX_SPLITS
-            num_splits = min(max_splits, max(1, PROGRAMS_PER_SM * num_multiprocessors(device) // num_programs))
+            num_splits = min(max_splits, max(1, tiling.programs_per_sm * num_multiprocessors(device) // num_programs))
         num_partitions = MAX_SPLITS if is_deterministic else num_splits
         partials = None
         if num_splits > 1:
@@ -108,6 +107,8 @@ def paged_attention_triton(
             tiling.block_m,
             tiling.block_n,
             block_v,
+            tiling.skips_masks and not (window or fold or skips_first_key),
+            maxnreg=tiling.max_registers,
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,
             **options,
@@ -136,6 +137,25 @@ def paged_attention_triton(
                 **options,
             )
     return out
+
+
+@jit()
+def load_kv(
+    kv_cache: tl.tensor,
+    slots: tl.tensor,
+    kv_head: tl.tensor,
+    v_channels: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load one head's keys from these slots, and these channels of its values."""
+    k_ptrs = kv_cache + slots.to(tl.int64)[:, None] * SLOT_STRIDE + kv_head * HEAD_SIZE
+    k = load_channels(k_ptrs, 0, PADDED_HEAD_SIZE, HEAD_SIZE)
+    v_ptrs = k_ptrs + KV_HEADS * HEAD_SIZE + v_channels
+    v = tl.load(v_ptrs) if HEAD_SIZE == PADDED_HEAD_SIZE else tl.load(v_ptrs, v_channels < HEAD_SIZE, 0.0)
+    return k, v
 
 
 @jit("num_slots")
@@ -170,6 +190,7 @@ def paged_attention_kernel(
     BLOCK_M: tl.constexpr,  # `AttentionTiling` explains these three.
     BLOCK_N: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,  # only for plain causal attention, without splits
 ) -> None:
     # The first axis of the grid is [tiles, query parts, head parts, channel parts].
     QUERY_PARTS: tl.constexpr = TILE_QUERIES // PROGRAM_QUERIES
@@ -243,7 +264,26 @@ def paged_attention_kernel(
         row_max = tl.full((BLOCK_M,), -1e30, tl.float32)  # It is finite, since a tile may have no visible key.
         row_sum = tl.zeros((BLOCK_M,), tl.float32)
         acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
-        for first_key in range(start, tl.minimum(end, num_keys), BLOCK_N):
+        if SKIPS_MASKS:
+            start = (context_len + first_query + 1) // BLOCK_N * BLOCK_N
+            for first_key in range(0, start, BLOCK_N):
+                key_offsets = tl.arange(0, BLOCK_N)
+                keys = first_key + key_offsets
+                if BLOCK_N % BLOCK_SIZE == 0:  # Then a key has the same place in its block in every tile.
+                    block_ids = tl.load(block_table + first_key // BLOCK_SIZE + key_offsets // BLOCK_SIZE)
+                    slots = block_ids * BLOCK_SIZE + key_offsets % BLOCK_SIZE
+                else:
+                    slots = tl.load(block_table + keys // BLOCK_SIZE) * BLOCK_SIZE + keys % BLOCK_SIZE
+                k, v = load_kv(
+                    kv_cache, slots, kv_head, out_channels, SLOT_STRIDE, KV_HEADS, HEAD_SIZE, PADDED_HEAD_SIZE
+                )
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if tanh_scale != 0:
+                    scores = tanh(scores * tanh_scale)
+                probs, rescale, row_max, row_sum = online_softmax_step(scores, scale, row_max, row_sum)
+                acc = tl.dot(probs.to(v.dtype), v, acc * rescale, input_precision="ieee")
+        # What such a loop leaves is too short to pipeline.
+        for first_key in tl.range(start, tl.minimum(end, num_keys), BLOCK_N, num_stages=1 if SKIPS_MASKS else None):
             # Past the end, reread the last key: unwritten slots may hold NaN, and a zero weight wouldn't hide that.
             keys = first_key + tl.arange(0, BLOCK_N)
             written_keys = tl.minimum(keys, num_keys - 1)
@@ -264,10 +304,8 @@ def paged_attention_kernel(
                     is_visible &= keys[None, :] > (own_keys - WINDOW)[:, None]
                 block_ids = tl.load(block_table + written_keys // BLOCK_SIZE)
                 slots = block_ids * BLOCK_SIZE + written_keys % BLOCK_SIZE
-            k_ptrs = kv_cache + slots.to(tl.int64)[:, None] * SLOT_STRIDE + kv_head * HEAD_SIZE
-            k = load_channels(k_ptrs, 0, PADDED_HEAD_SIZE, HEAD_SIZE).to(q.dtype)
-            v_ptrs = k_ptrs + KV_HEADS * HEAD_SIZE + out_channels
-            v = tl.load(v_ptrs) if HEAD_SIZE == PADDED_HEAD_SIZE else tl.load(v_ptrs, out_channels < HEAD_SIZE, 0.0)
+            k, v = load_kv(kv_cache, slots, kv_head, out_channels, SLOT_STRIDE, KV_HEADS, HEAD_SIZE, PADDED_HEAD_SIZE)
+            k = k.to(q.dtype)
             v = v.to(q.dtype)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             if kv_scales is not None:

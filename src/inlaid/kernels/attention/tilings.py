@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inlaid.kernels.attention.common import QUERY_TILE, choose_block_n
-from inlaid.kernels.backend import is_hopper, next_power_of_2
+from inlaid.kernels.attention.common import choose_block_n
+from inlaid.kernels.backend import is_hopper, next_power_of_2, num_multiprocessors
 
 MIN_ROWS = 16  # Tensor cores take no fewer.
 
@@ -20,6 +20,9 @@ class AttentionTiling(NamedTuple):
     block_v: int
     num_warps: int
     num_stages: int
+    programs_per_sm: int = 4  # Split-KV aims for this many.
+    max_registers: int | None = None  # for each thread
+    skips_masks: bool = False  # The key tiles that every query sees have a loop of their own, with no mask.
 
 
 # These are for heads wider than 128, by their padded size. The first three were measured on Hopper, with 16-bit
@@ -31,22 +34,37 @@ PORTABLE_PREFILL_TILINGS = {256: AttentionTiling(64, 32, 128, 4, 2), 512: Attent
 FLOAT32_TILINGS = {256: AttentionTiling(16, 16, 256, 4, 2), 512: AttentionTiling(16, 16, 256, 4, 1)}
 MAX_HEAD_SIZE = 512
 
+# These were measured on Hopper, for 16-bit heads of 128. Prefill's register limit lets two programs share an SM, so
+# that one's softmax overlaps the other's products.
+FAST_PREFILL_TILING = AttentionTiling(128, 64, 128, 8, 3, max_registers=128, skips_masks=True)
+SMALL_BATCH_TILING = AttentionTiling(MIN_ROWS, 128, 128, 4, 2, programs_per_sm=3)
+LARGE_BATCH_TILING = AttentionTiling(MIN_ROWS, 64, 128, 2, 3, programs_per_sm=3)
+
 
 def pad_head_size(head_size: int) -> int:
     return max(16, next_power_of_2(head_size))
 
 
-def choose_tiling(queries: Tensor, decode_rows: int, is_deterministic: bool, has_fp8_cache: bool) -> AttentionTiling:
+def choose_tiling(
+    queries: Tensor, decode_rows: int, num_tile_heads: int, is_deterministic: bool, has_fp8_cache: bool
+) -> AttentionTiling:
     """Return the tiling for decode tiles in which `decode_rows` rows read each KV head or, if that is 0, for prefill.
 
-    The tile's shape decides the order of its sums, so deterministic mode has one shape for both.
+    `num_tile_heads` is the number of tiles times the number of KV heads. The tile's shape decides the order of its
+    sums, so deterministic mode has one shape for both.
     """
     head_size = pad_head_size(queries.shape[-1])
     is_16_bit = queries.element_size() == 2
     on_hopper = is_hopper(queries.device)
     fitted_rows = max(MIN_ROWS, next_power_of_2(decode_rows))
+    if head_size == 128 and is_16_bit and on_hopper and not (is_deterministic or has_fp8_cache):
+        if not decode_rows:
+            return FAST_PREFILL_TILING
+        if fitted_rows == MIN_ROWS:
+            fits_at_once = num_tile_heads <= SMALL_BATCH_TILING.programs_per_sm * num_multiprocessors(queries.device)
+            return SMALL_BATCH_TILING if fits_at_once else LARGE_BATCH_TILING
     if head_size <= 128:
-        tiling = AttentionTiling(QUERY_TILE, choose_block_n(queries), head_size, 4, 3 if is_16_bit else 2)
+        tiling = AttentionTiling(64, choose_block_n(queries), head_size, 4, 3 if is_16_bit else 2)
         if decode_rows and is_deterministic and on_hopper:
             return tiling._replace(num_stages=5)
         if decode_rows and not is_deterministic and fitted_rows == MIN_ROWS and has_fp8_cache:

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from inlaid.kernels.activation import GATED_ACTIVATIONS, activate
 from inlaid.kernels.backend import cdiv, is_hopper, num_multiprocessors, uses_triton
+from inlaid.kernels.compilation import compile_only
 from inlaid.kernels.cpu.linear import LinearOp, prepare_cpu_linear
 from inlaid.kernels.fp8 import MaybeQuantized, Quantized, quantize
 from inlaid.kernels.gemm.gemv import gemv
 from inlaid.kernels.gemm.operands import LinearWeights
+from inlaid.kernels.gemm.skinny import choose_skinny_tilings, skinny_gemm
 from inlaid.kernels.gemm.tiled import GemmTiling, gemm
 
 # These are the largest M in each bucket. A layer has one tiling for each bucket.
@@ -70,7 +72,7 @@ def takes_fp8(layer: Any) -> bool:
 
 
 class _DeviceLinear:
-    """This linear layer sends each call to the GEMV kernel, the GEMM kernel or cuBLAS, according to M."""
+    """This linear layer sends each call to the GEMV kernel, a GEMM kernel or cuBLAS, according to M."""
 
     def __init__(
         self,
@@ -90,6 +92,7 @@ class _DeviceLinear:
         # The largest tiles leave no shared memory for a float32 output.
         m_limit = 512 if out_dtype.itemsize > 2 else M_BUCKETS[-1]
         self._tilings = [choose_tiling(matrix, min(max_m, m_limit), needs_triton) for max_m in M_BUCKETS]
+        self._skinny_tilings = choose_skinny_tilings(matrix) if in_decoder and not needs_triton else []
 
         weight, _, bias, activation = matrix
         signature = (
@@ -106,8 +109,11 @@ class _DeviceLinear:
         # Compile every bucket's kernel here, since the profile run meets only some of the buckets.
         if weight.is_cuda and signature not in _compiled_signatures:
             _compiled_signatures.add(signature)
-            for M in (1, 2, *(max_m + 1 for max_m in M_BUCKETS[:-1])):
-                self(weight.new_zeros((M, weight.shape[1]), dtype=dtype))
+            with compile_only():
+                for M in (1, 2, *(max_m + 1 for max_m in M_BUCKETS[:-1])):
+                    self(weight.new_zeros((M, weight.shape[1]), dtype=dtype))
+                for tiling in self._skinny_tilings:
+                    skinny_gemm(weight.new_zeros((tiling.block_m, weight.shape[1])), matrix, tiling)
 
     def __call__(self, x: Any) -> Tensor:
         matrix = self._matrix
@@ -121,6 +127,9 @@ class _DeviceLinear:
             kernel_input = x.contiguous()
         if M == 1 and self._uses_gemv:
             return gemv(kernel_input, matrix, self._out_dtype)
+        for skinny_tiling in self._skinny_tilings:
+            if skinny_tiling.block_m >= M and torch.cuda.is_current_stream_capturing():
+                return skinny_gemm(x.contiguous(), matrix, skinny_tiling)
         tiling = self._tilings[bisect_left(M_BUCKETS, M)]
         if tiling:
             return gemm(kernel_input, matrix, self._out_dtype, tiling)

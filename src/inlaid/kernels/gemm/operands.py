@@ -1,4 +1,4 @@
-"""The GEMM and GEMV kernels share a linear layer's operands and its epilogue."""
+"""The GEMM and GEMV kernels share a linear layer's operands, the order of its tiles and its epilogue."""
 
 from __future__ import annotations
 
@@ -22,6 +22,16 @@ class LinearWeights(NamedTuple):
     def new_output(self, M: int, dtype: torch.dtype) -> Tensor:
         """Allocate the output for an input of M rows."""
         return self.weight.new_empty((M, output_width(self.activation, self.weight.shape[0])), dtype=dtype)
+
+
+@jit()
+def grouped_tile(tile: tl.tensor, num_tiles_m: tl.tensor, num_tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return a tile's row and column. Tiles run down groups of rows, so those in progress share the L2 cache."""
+    GROUP_M: tl.constexpr = 16
+    group_start = tile // (GROUP_M * num_tiles_n) * GROUP_M
+    tile_in_group = tile % (GROUP_M * num_tiles_n)
+    group_size = tl.minimum(num_tiles_m - group_start, GROUP_M)
+    return group_start + tile_in_group % group_size, tile_in_group // group_size
 
 
 @jit()

@@ -14,7 +14,7 @@ from torch import Tensor
 from inlaid.kernels.activation import output_width
 from inlaid.kernels.backend import cdiv, is_hopper, jit, num_multiprocessors, pdl_wait, tl
 from inlaid.kernels.fp8 import MaybeQuantized, values_and_scales
-from inlaid.kernels.gemm.operands import LinearWeights, epilogue
+from inlaid.kernels.gemm.operands import LinearWeights, epilogue, grouped_tile
 
 
 class GemmTiling(NamedTuple):
@@ -99,7 +99,6 @@ def gemm_kernel(
     PERSISTENT: tl.constexpr,
     SWAP_AB: tl.constexpr,
 ) -> None:
-    GROUP_M: tl.constexpr = 16
     num_tiles_m = tl.cdiv(M, BLOCK_M)
     num_tiles_n = tl.cdiv(N, BLOCK_N)
     if PREFETCH_LINES > 0:  # The first weights travel to the L2 cache while the previous kernels end.
@@ -110,12 +109,9 @@ def gemm_kernel(
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [line_ptrs], tl.int32, False, 1)
     pdl_wait()
     for tile in tl.range(tl.program_id(0), num_tiles_m * num_tiles_n, tl.num_programs(0), flatten=PERSISTENT):
-        # Tiles run down groups of GROUP_M, so that those in progress share their operands in the L2 cache.
-        group_start = tile // (GROUP_M * num_tiles_n) * GROUP_M
-        tile_in_group = tile % (GROUP_M * num_tiles_n)
-        group_size = tl.minimum(num_tiles_m - group_start, GROUP_M)
-        start_m = (group_start + tile_in_group % group_size) * BLOCK_M
-        start_n = tile_in_group // group_size * BLOCK_N
+        tile_m, tile_n = grouped_tile(tile, num_tiles_m, num_tiles_n)
+        start_m = tile_m * BLOCK_M
+        start_n = tile_n * BLOCK_N
         offsets_m = start_m + tl.arange(0, BLOCK_M)
         offsets_n = start_n + tl.arange(0, BLOCK_N)
         acc = tl.zeros((BLOCK_N, BLOCK_M) if SWAP_AB else (BLOCK_M, BLOCK_N), tl.float32)
@@ -142,7 +138,7 @@ def gemm_kernel(
         clamped_n = tl.minimum(offsets_n, N - 1)
         y = epilogue(acc, clamped_m, clamped_n, x_scales, weight_scales, bias, ACTIVATION)
         # After a gated activation, `y` is half as wide as BLOCK_N.
-        out_start = tile_in_group // group_size * y.shape[1]
+        out_start = tile_n * y.shape[1]
         if USE_TMA:
             out.store([start_m, out_start], y.to(out.dtype))
         else:

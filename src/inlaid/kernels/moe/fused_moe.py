@@ -36,6 +36,8 @@ TILINGS = {
     128: ExpertTiling(64, 128, 128, 4, 4),
     2**31: ExpertTiling(128, 256, 64, 8, 4),
 }
+# Hopper has the shared memory for these, which take the place of the last two.
+HOPPER_TILINGS = TILINGS | {128: ExpertTiling(128, 128, 128, 8, 3), 2**31: ExpertTiling(128, 256, 128, 8, 3)}
 GATE_UP_GEMV_TILING = ExpertTiling(1, 2, 2048, 2, 1)
 DOWN_GEMV_TILING = ExpertTiling(1, 4, 512, 4, 1)
 SUM_BLOCK = 1024
@@ -109,9 +111,10 @@ def run_experts(
         )
         return out
 
-    tiling = next(candidate for max_tokens, candidate in TILINGS.items() if num_pairs <= max_tokens * num_experts)
+    tilings = HOPPER_TILINGS if is_hopper(x.device) else TILINGS
+    tiling = next(candidate for max_tokens, candidate in tilings.items() if num_pairs <= max_tokens * num_experts)
     if is_deterministic and is_fp8:  # Smaller tiles use other instructions, which round FP8 sums differently.
-        tiling = max(tiling, TILINGS[128])
+        tiling = max(tiling, tilings[128])
     max_tiles_m = min(num_pairs, num_pairs // tiling.block_m + num_experts)
     expert_outputs = x.new_empty(num_tokens, top_k, hidden_size)
     gemms = (x, gate_up, intermediate, None), (intermediate, down, expert_outputs, routing.weights)

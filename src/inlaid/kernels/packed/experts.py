@@ -11,6 +11,7 @@ from inlaid.kernels.activation import apply_activation
 from inlaid.kernels.backend import cdiv, jit, next_power_of_2, tl, uses_triton
 from inlaid.kernels.cpu.linear import LinearOp
 from inlaid.kernels.fp8 import quantize, values_and_scales
+from inlaid.kernels.gemm.split_k import store_outputs
 from inlaid.kernels.moe.fused_moe import (
     TILINGS,
     ExpertsOp,
@@ -20,7 +21,7 @@ from inlaid.kernels.moe.fused_moe import (
     sum_expert_outputs,
 )
 from inlaid.kernels.moe.routing import Routing
-from inlaid.kernels.packed.gemm import PackedTiling, store_outputs
+from inlaid.kernels.packed.gemm import PackedTiling
 from inlaid.kernels.packed.linear import prepare_packed_linear, warn_of_widening
 from inlaid.kernels.packed.operands import KernelOptions, PackedWeights
 from inlaid.kernels.packed.tiles import TiledWeights, can_tile, packed_dot, tile_weights
@@ -100,7 +101,6 @@ def _run_experts(
             *values_and_scales(quantize(inputs) if options.fp8_inputs and weights.bits == 8 else inputs),
             weights.values,
             weights.scales,
-            weights.zeros,
             outputs,
             routing.experts,
             topk_weights,
@@ -114,6 +114,7 @@ def _run_experts(
             weights.K,
             weights.bits,
             weights.group_size,
+            weights.unpack_ptx(options.dtype),
             next_power_of_2(num_experts),
             tiling.block_m,
             tiling.block_n,
@@ -129,7 +130,6 @@ def packed_experts_kernel(
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     out: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
@@ -143,6 +143,7 @@ def packed_experts_kernel(
     K: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    UNPACK_PTX: tl.constexpr,
     PADDED_NUM_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -167,7 +168,19 @@ def packed_experts_kernel(
     offsets_n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = expert * N + (offsets_n if N % BLOCK_N == 0 else tl.minimum(offsets_n, N - 1))
     acc = packed_dot(
-        x + x_rows * K, mask_m, values, scales, zeros, rows, 0, (K + 127) // 128, NUM_EXPERTS * N, K, BITS, GROUP_SIZE
+        x + x_rows * K,
+        mask_m,
+        values,
+        scales,
+        rows,
+        0,
+        (K + 127) // 128,
+        NUM_EXPERTS * N,
+        K,
+        K % 128 == 0,
+        BITS,
+        GROUP_SIZE,
+        UNPACK_PTX,
     )
     if x_scales is not None:
         acc *= tl.load(x_scales + x_rows)[:, None]

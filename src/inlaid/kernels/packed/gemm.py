@@ -10,11 +10,11 @@ from torch import Tensor
 from inlaid.kernels.activation import output_width
 from inlaid.kernels.backend import cdiv, is_hopper, jit, pdl_wait, tl
 from inlaid.kernels.fp8 import MaybeQuantized, values_and_scales
-from inlaid.kernels.gemm.operands import epilogue
-from inlaid.kernels.packed.tiles import CHUNK, TiledWeights, packed_dot, unpack_fp8, unpack_int4
+from inlaid.kernels.gemm.operands import grouped_tile
+from inlaid.kernels.gemm.split_k import finish_tile, new_partial_sums, sum_splits
+from inlaid.kernels.packed.tiles import CHUNK, TiledWeights, load_int4, packed_dot, unpack_fp8
 
-SUM_BLOCK_N = 256
-WIDEN_BLOCK_N = 64
+WIDEN_BLOCK_N = 32
 
 
 class PackedTiling(NamedTuple):
@@ -24,7 +24,8 @@ class PackedTiling(NamedTuple):
     block_n: int
     num_warps: int
     num_stages: int
-    num_splits: int = 1  # This many programs share each tile's K, and a second kernel adds their sums in order.
+    programs_per_sm: int = 1  # It takes this many to keep an SM busy.
+    num_splits: int = 1  # This many programs share each tile's K.
 
     def fitted_to(self, dtype: torch.dtype) -> PackedTiling:
         """Return a tiling that fits in sm_89's shared memory, where float32 operands take twice the room."""
@@ -48,161 +49,109 @@ def packed_gemm(
     out = x_values.new_empty((M, output_width(activation, N)), dtype=dtype)
     chunks_per_split = cdiv(cdiv(weights.K, CHUNK), tiling.num_splits)
     num_splits = cdiv(weights.K, chunks_per_split * CHUNK)
-    partial_sums = out.new_empty((M, num_splits, N), dtype=torch.float32) if num_splits > 1 else None
-    launch_pdl = is_hopper(out.device)
+    partial_sums = new_partial_sums(out, N, num_splits)
     packed_gemm_kernel[(cdiv(M, tiling.block_m) * cdiv(N, tiling.block_n), num_splits)](
         x_values,
         x_scales,
         weights.values,
         weights.scales,
-        weights.zeros,
-        bias,
-        activation,
+        bias if partial_sums is None else None,
+        activation if partial_sums is None else "",
         out,
         partial_sums,
         M,
         N,
         weights.K,
+        chunks_per_split,
+        weights.K % CHUNK == 0,
         weights.bits,
         weights.group_size,
+        weights.unpack_ptx(dtype),
         tiling.block_m,
         tiling.block_n,
-        chunks_per_split,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
-        launch_pdl=launch_pdl,
+        launch_pdl=is_hopper(out.device),
     )
     if partial_sums is not None:
-        sum_splits_kernel[(M, cdiv(N, SUM_BLOCK_N))](
-            partial_sums, bias, activation, out, N, num_splits, SUM_BLOCK_N, launch_pdl=launch_pdl
-        )
+        sum_splits(partial_sums, bias, activation, out)
     return out
 
 
 def widen(weights: TiledWeights, dtype: torch.dtype) -> Tensor:
     """Return the weights as [N, K] of `dtype`."""
     out = weights.values.new_empty((weights.N, weights.K), dtype=dtype)
-    widen_kernel[(cdiv(weights.N, WIDEN_BLOCK_N), cdiv(weights.K, CHUNK))](
+    widen_kernel[(cdiv(weights.K, CHUNK), cdiv(weights.N, WIDEN_BLOCK_N))](
         weights.values,
         weights.scales,
-        weights.zeros,
         out,
         weights.N,
         weights.K,
         weights.bits,
         weights.group_size,
+        weights.unpack_ptx(dtype),
         WIDEN_BLOCK_N,
     )
     return out
 
 
-@jit("M")
+@jit("M", "chunks_per_split")
 def packed_gemm_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     bias: tl.tensor,
     ACTIVATION: tl.constexpr,
     out: tl.tensor,
     partial_sums: tl.tensor,
     M: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    N: tl.tensor,
+    K: tl.tensor,
+    chunks_per_split: tl.tensor,
+    EVEN_K: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    UNPACK_PTX: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    CHUNKS_PER_SPLIT: tl.constexpr,
 ) -> None:
-    # Tiles run down groups of GROUP_M, so that those in progress share their operands in the L2 cache.
-    GROUP_M: tl.constexpr = 16
-    TILES_PER_GROUP: tl.constexpr = GROUP_M * ((N + BLOCK_N - 1) // BLOCK_N)
-    group_start = tl.program_id(0) // TILES_PER_GROUP * GROUP_M
-    tile_in_group = tl.program_id(0) % TILES_PER_GROUP
-    num_tiles_m = tl.minimum(tl.cdiv(M, BLOCK_M) - group_start, GROUP_M)
-    tile_n = tile_in_group // num_tiles_m
-    offsets_m = ((group_start + tile_in_group % num_tiles_m) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    offsets_n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    tile_m, tile_n = grouped_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N))
+    offsets_m = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
     mask_m = offsets_m < M
-    rows = offsets_n if N % BLOCK_N == 0 else tl.minimum(offsets_n, N - 1)
-    first_chunk = tl.program_id(1) * CHUNKS_PER_SPLIT
-    end_chunk = tl.minimum(first_chunk + CHUNKS_PER_SPLIT, (K + 127) // 128)
+    rows = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    first_chunk = tl.program_id(1) * chunks_per_split
+    end_chunk = tl.minimum(first_chunk + chunks_per_split, tl.cdiv(K, 128))
     pdl_wait()
+    x_rows = x + offsets_m * K
     acc = packed_dot(
-        x + offsets_m * K, mask_m, values, scales, zeros, rows, first_chunk, end_chunk, N, K, BITS, GROUP_SIZE
+        x_rows, mask_m, values, scales, rows, first_chunk, end_chunk, N, K, EVEN_K, BITS, GROUP_SIZE, UNPACK_PTX
     )
     if x_scales is not None:
         acc *= tl.load(x_scales + offsets_m, mask_m, 0.0)[:, None]
-    if partial_sums is None:
-        y = epilogue(acc, offsets_m, rows, None, None, bias, ACTIVATION)
-        store_outputs(out, y, offsets_m, mask_m, tile_n, N, BLOCK_N)
-    else:
-        split_rows = offsets_m * tl.num_programs(1) + tl.program_id(1)
-        store_outputs(partial_sums, acc, split_rows, mask_m, tile_n, N, BLOCK_N)
-
-
-@jit()
-def store_outputs(
-    out: tl.tensor,
-    y: tl.tensor,
-    out_rows: tl.tensor,
-    mask_m: tl.tensor,
-    tile_n: tl.tensor,
-    N: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Store a tile's outputs. After a gated activation, `y` is half as wide as BLOCK_N."""
-    OUT_WIDTH: tl.constexpr = N * y.shape[1] // BLOCK_N
-    columns = tile_n * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    tl.store(out + out_rows[:, None] * OUT_WIDTH + columns, y, mask_m[:, None] & (columns < OUT_WIDTH))
-
-
-@jit()
-def sum_splits_kernel(
-    partial_sums: tl.tensor,
-    bias: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    out: tl.tensor,
-    N: tl.constexpr,
-    NUM_SPLITS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
-    offsets_n = tl.minimum(tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
-    acc = tl.zeros((1, BLOCK_N), tl.float32)
-    pdl_wait()
-    for split in tl.static_range(NUM_SPLITS):
-        acc += tl.load(partial_sums + (row[:, None] * NUM_SPLITS + split) * N + offsets_n[None, :])
-    y = epilogue(acc, row, offsets_n, None, None, bias, ACTIVATION)
-    store_outputs(out, y, row, row >= 0, tl.program_id(1), N, BLOCK_N)
+    finish_tile(acc, bias, ACTIVATION, out, partial_sums, offsets_m, tile_n, M, N)
 
 
 @jit()
 def widen_kernel(
     values: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     out: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    N: tl.tensor,
+    K: tl.tensor,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    UNPACK_PTX: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    chunk = tl.program_id(1)
-    rows = tl.minimum(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64)
-    chunk_rows = (chunk * N + rows)[:, None]
-    columns = tl.arange(0, 32)[None, :]
+    chunk = tl.program_id(0)
+    rows = tl.minimum(tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64)
+    chunk_rows = chunk * N + rows
+    columns = tl.arange(0, 128)[None, :]
     if BITS == 4:
-        words = tl.load(values + chunk_rows * 32 + columns)
-    for part in tl.static_range(4):
-        group_rows = (chunk * (128 // GROUP_SIZE) + part * 32 // GROUP_SIZE) * N + rows
-        if BITS == 4:
-            weights = unpack_int4(words, part, tl.load(zeros + group_rows), tl.float16).to(tl.float32)
-        else:
-            weights = unpack_fp8(tl.load(values + chunk_rows * 128 + part * 32 + columns), tl.float32)
-        weights *= tl.load(scales + group_rows).to(tl.float32)[:, None]
-        offsets_k = chunk * 128 + part * 32 + columns
-        tl.store(out + rows[:, None] * K + offsets_k, weights, offsets_k < K)
+        weights = load_int4(values, scales, chunk_rows, GROUP_SIZE, out.dtype.element_ty, UNPACK_PTX)
+    else:
+        weights = unpack_fp8(tl.load(values + chunk_rows[:, None] * 128 + columns), tl.float32)
+        weights *= tl.load(scales + chunk_rows[:, None] * (128 // GROUP_SIZE) + columns // GROUP_SIZE)
+    offsets_k = chunk * 128 + columns
+    tl.store(out + rows[:, None] * K + offsets_k, weights, offsets_k < K)

@@ -9,29 +9,40 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from inlaid.kernels.activation import activate
-from inlaid.kernels.backend import cdiv, num_multiprocessors, uses_triton
+from inlaid.kernels.backend import cdiv, uses_triton
+from inlaid.kernels.compilation import compile_only
 from inlaid.kernels.cpu.linear import LinearOp, NativePackedLinear
 from inlaid.kernels.fp8 import Quantized, quantize, quantize_with_torch
 from inlaid.kernels.gemm.dispatch import M_BUCKETS, choose_tiling, prepare_linear
 from inlaid.kernels.gemm.operands import LinearWeights
+from inlaid.kernels.gemm.split_k import choose_num_splits
 from inlaid.kernels.gemm.tiled import gemm
+from inlaid.kernels.packed.block_fp8 import block_fp8_gemm, can_run_block_fp8
 from inlaid.kernels.packed.gemm import PackedTiling, packed_gemm, widen
 from inlaid.kernels.packed.operands import KernelOptions, PackedWeights
 from inlaid.kernels.packed.tiles import CHUNK, TiledWeights, can_tile, tile_weights
 
-# Each tiling serves up to its key's M. All of them fit in sm_89's shared memory.
+# These are by bits, and each serves up to its key's M. They were measured on Hopper, and fit in sm_89's shared memory.
 TILINGS = {
-    16: PackedTiling(16, 64, 4, 4),
-    32: PackedTiling(32, 64, 4, 4),
-    64: PackedTiling(64, 64, 4, 3),
-    256: PackedTiling(64, 128, 8, 3),
+    4: {
+        8: PackedTiling(8, 64, 2, 4, programs_per_sm=8),
+        16: PackedTiling(16, 128, 4, 4, programs_per_sm=6),
+        32: PackedTiling(32, 128, 4, 3, programs_per_sm=3),
+        64: PackedTiling(64, 128, 8, 3, programs_per_sm=2),
+        128: PackedTiling(64, 128, 8, 3, programs_per_sm=2),
+        256: PackedTiling(64, 128, 8, 3, programs_per_sm=2),
+    },
+    8: {
+        16: PackedTiling(16, 64, 4, 4, programs_per_sm=3),
+        32: PackedTiling(32, 64, 4, 4, programs_per_sm=3),
+        64: PackedTiling(64, 64, 4, 4, programs_per_sm=3),
+        128: PackedTiling(128, 64, 4, 3, programs_per_sm=2),
+        256: PackedTiling(128, 64, 4, 3, programs_per_sm=2),
+    },
 }
-MAX_UNPACKING_M = max(TILINGS)  # Past this, it costs less to widen the weights once than to unpack them in each tile.
-FP8_LARGE_M_TILING = PackedTiling(128, 128, 8, 3)
-BATCH_INVARIANT_TILING = TILINGS[64]
-# K is split until each SM has this many programs, since a program alone keeps too few bytes in flight.
-PROGRAMS_PER_SM = 4
-MIN_CHUNKS_PER_SPLIT = 4
+MAX_UNPACKING_M = 256  # Past this, it costs less to widen the weights once than to unpack them in each tile.
+FP8_LARGE_M_TILING = PackedTiling(128, 64, 4, 3)
+BATCH_INVARIANT_TILING = PackedTiling(64, 64, 4, 3)
 
 _compiled_signatures: set[Any] = set()
 
@@ -75,23 +86,26 @@ class _DevicePackedLinear:
         self._activation = activation
         self._dtype = options.dtype
         self.takes_fp8 = options.fp8_inputs and weights.bits == 8
-        self._m_buckets = list(TILINGS)
-        # The last tiling is for any larger M, and None there means that the weights are widened.
+        tilings = TILINGS[weights.bits]
+        self._m_buckets = list(tilings)
+        # The last tiling is for any larger M, and None there means that another kernel takes over.
         self._tilings: list[PackedTiling | None]
         if options.is_deterministic and options.in_decoder:
-            self._tilings = [BATCH_INVARIANT_TILING.fitted_to(options.dtype)] * (len(TILINGS) + 1)
+            self._tilings = [BATCH_INVARIANT_TILING.fitted_to(options.dtype)] * (len(tilings) + 1)
         else:
             self._tilings = [
-                _with_splits(tiling.fitted_to(options.dtype), max_m, weights) for max_m, tiling in TILINGS.items()
+                _with_splits(tiling.fitted_to(options.dtype), max_m, weights) for max_m, tiling in tilings.items()
             ]
-            self._tilings.append(FP8_LARGE_M_TILING if self.takes_fp8 else None)
+            has_other_kernel = not self.takes_fp8 or can_run_block_fp8(weights, options.dtype)
+            self._tilings.append(None if has_other_kernel else FP8_LARGE_M_TILING)
 
         # Compile every bucket's kernel here, since the profile run meets only some of the buckets.
         signature = (weights.signature, bias is None, activation, options)
         if weights.values.is_cuda and signature not in _compiled_signatures:
             _compiled_signatures.add(signature)
-            for M in (*TILINGS, MAX_UNPACKING_M + 1):
-                self(weights.scales.new_zeros((M, weights.K), dtype=options.dtype))
+            with compile_only():
+                for M in (*tilings, MAX_UNPACKING_M + 1):
+                    self(weights.scales.new_zeros((M, weights.K), dtype=options.dtype))
 
     def __call__(self, x: Any) -> Tensor:
         if not isinstance(x, Quantized):
@@ -99,6 +113,8 @@ class _DevicePackedLinear:
         tiling = self._tilings[bisect_left(self._m_buckets, x.shape[0])]
         if tiling:
             return packed_gemm(x, self._weights, self._bias, self._activation, self._dtype, tiling)
+        if isinstance(x, Quantized):
+            return block_fp8_gemm(x, self._weights, self._bias, self._activation, self._dtype)
         matrix = LinearWeights(widen(self._weights, self._dtype), None, self._bias, self._activation)
         wide_tiling = choose_tiling(matrix, M_BUCKETS[-1], needs_triton=False)
         if wide_tiling:
@@ -109,6 +125,5 @@ class _DevicePackedLinear:
 def _with_splits(tiling: PackedTiling, max_m: int, weights: TiledWeights) -> PackedTiling:
     """Return the tiling with K split enough to fill the GPU."""
     num_tiles = cdiv(max_m, tiling.block_m) * cdiv(weights.N, tiling.block_n)
-    wanted = PROGRAMS_PER_SM * num_multiprocessors(weights.values.device) // num_tiles
-    possible = cdiv(weights.K, CHUNK) // MIN_CHUNKS_PER_SPLIT
-    return tiling._replace(num_splits=max(1, min(wanted, possible)))
+    num_splits = choose_num_splits(num_tiles, weights.K, CHUNK, tiling.programs_per_sm, weights.values.device)
+    return tiling._replace(num_splits=num_splits)

@@ -53,7 +53,7 @@ def sample_tokens(scores: Tensor, seeds: Tensor | None, thresholds: Tensor | Non
             SECOND_MIX,
             BLOCK,
         )
-        out = tile_token_ids.new_empty(num_samples)
+        out = tile_token_ids.new_zeros(num_samples)  # These are used as indices even after `compile_only`.
         reduce_argmax_kernel[(num_samples,)](tile_maxes, tile_token_ids, out, num_tiles, next_power_of_2(num_tiles))
         return out
     if thresholds is not None and seeds is not None:

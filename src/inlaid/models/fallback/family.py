@@ -80,8 +80,9 @@ class WithTower(Fallback):
     def encode(self, items: Sequence[Media]) -> Tensor:
         # Items run one by one, since each processor has its own way to pad and to join a batch.
         rows = []
-        for item in items:
-            inputs, start, end = Expansion.unpack(item.data)
+        expansions = [Expansion.unpack(item.data) for item in items]
+        all_inputs = [self.tower.upload(expansion.inputs) for expansion in expansions]
+        for item, inputs, (_, start, end) in zip(items, all_inputs, expansions, strict=True):
             rows.append(self.tower.decoder_inputs(inputs).rows[start:end].to(self._dtype))
             if len(rows[-1]) != item.num_embeds:
                 raise ValueError(f"The tower gave {len(rows[-1])} rows for {item.num_embeds} tokens.")

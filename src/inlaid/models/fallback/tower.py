@@ -16,6 +16,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from inlaid.layers.weights import Weights
 from inlaid.models.fallback.skeleton import TOWER_PREFIX, Skeleton
 from inlaid.models.fallback.tower_attention import use_varlen_attention
+from inlaid.models.fallback.tower_layers import use_faster_layers
 
 HEAD_ROWS = 8192  # The head is widened to the model's dtype this many rows at a time.
 
@@ -49,6 +50,9 @@ class _SharedEmbedding(nn.Module):
         self.dtype = torch.float32
 
     def forward(self, token_ids: Tensor) -> Tensor:
+        if self.table.dtype == self.dtype:
+            self.module.weight = self.table
+            return self.module(token_ids)
         # Only the rows in use are widened, since a CPU keeps the table in 16 bits.
         used_ids, indices = token_ids.unique(return_inverse=True)
         self.module.weight = self.table[used_ids].to(self.dtype)
@@ -99,9 +103,17 @@ class Tower:
             return self._read(reached.arguments)
         raise ValueError("its forward pass never calls its decoder")
 
-    def use_varlen_attention(self) -> None:
-        """Run packed windows in Inlaid's kernel from now on. The self-check first takes its reference without it."""
+    def use_faster_kernels(self) -> None:
+        """Run packed windows in Inlaid's kernel from now on. The self-check first takes its reference without that."""
         use_varlen_attention(self._model)
+        if self._device.type == "cuda":
+            use_faster_layers(self._model)
+
+    def upload(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Start to copy a processor's output to a GPU, so that the host needn't wait for it between items."""
+        if self._device.type != "cuda":
+            return dict(inputs)
+        return {name: tensor.pin_memory().to(self._device, non_blocking=True) for name, tensor in inputs.items()}
 
     def logits(self, hidden: Tensor, head_weight: Tensor, head_bias: Tensor | None) -> Tensor:
         """Return the logits that the model would make of its decoder's final hidden states."""

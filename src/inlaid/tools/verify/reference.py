@@ -43,7 +43,7 @@ def load_reference(
     if widened:
         model = widened.load_into(loader, config, dtype)
     else:
-        model = loader.from_pretrained(checkpoint.folder, config=config, dtype=dtype)
+        model = loader.from_pretrained(checkpoint.folder, config=config, dtype=dtype, use_kernels=False)
     if checkpoint.config.model_type == "mllama":
         follow_meta(model, intermediate_layers(checkpoint))
     fits = device.type == "cuda" and 1.2 * model.get_memory_footprint() < torch.cuda.mem_get_info(device)[0]

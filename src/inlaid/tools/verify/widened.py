@@ -32,7 +32,9 @@ class WidenedWeights:
         model_class = auto_class._model_mapping[type(config)] if hasattr(auto_class, "_model_mapping") else auto_class
         if model_class.config_class is not type(config):
             config = config.get_text_config()
-        return model_class.from_pretrained(None, config=config, state_dict=self._state_dict(dtype), dtype=dtype)
+        return model_class.from_pretrained(
+            None, config=config, state_dict=self._state_dict(dtype), dtype=dtype, use_kernels=False
+        )
 
     def _state_dict(self, dtype: torch.dtype) -> dict[str, Tensor]:
         loaders = self._checkpoint.tensor_loaders()
