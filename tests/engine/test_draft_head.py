@@ -334,3 +334,22 @@ def test_a_chat_drafts_from_a_prefix_that_an_embedding_computed(headed):
     np.testing.assert_allclose(embedded.outputs.data, expected, rtol=0, atol=1e-3)
     assert output.num_cached_tokens > 0
     assert_same(output, plain_rig(model.base).run(prompt, every_logprob()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_in_16_bits_drafts_come_from_a_4_bit_copy_of_the_output_layer(families, enforce_eager):
+    options = {"load_format": "dummy", "dtype": "bfloat16", "deterministic": True, "enforce_eager": enforce_eager}
+    rig = head_rig(families("qwen3_5"), **options)
+    hidden_states = torch.randn(5, rig.model.hidden_size, dtype=torch.bfloat16, device="cuda")
+    with torch.inference_mode():
+        exact = rig.model.logits(hidden_states).float()
+        error = (rig.model.draft_head.logits(hidden_states) - exact).norm() / exact.norm()
+    assert 0.02 < error < 0.12
+
+    params = every_logprob(12, temperature=50)  # The noise decides, so a random head is nearly always right.
+    drafted = rig.run("Say", params).outputs[0]
+    speculator = rig.engine.speculator
+    speculator.speculation = speculator.speculation._replace(max_head_drafts=0)
+    assert drafted.num_accepted_tokens > 0
+    assert drafted.token_ids == rig.run("Say", params).outputs[0].token_ids

@@ -84,8 +84,10 @@ def test_hoppers_tilings(interpreted, monkeypatch, block_size, options):
     """Prefill leaves out the mask before the diagonal, and decode's tiling depends on the batch's size."""
     if DEVICE == "cpu":
         monkeypatch.setattr(tilings, "is_hopper", lambda device: True)
-    num_decodes = 13 if DEVICE == "cpu" else 400
-    for chunks in ([(0, 140), (63, 2), (127, 200), (300, 1)], [(7 * index % 99, 1) for index in range(num_decodes)]):
+        monkeypatch.setattr(tilings, "MIN_MEDIUM_TILE_HEADS", 1)
+    batch_sizes = [13] if DEVICE == "cpu" else [20, 300, 400]
+    decodes = [[(7 * index % 99 + 300 * (index % 2), 1) for index in range(size)] for size in batch_sizes]
+    for chunks in ([(0, 140), (63, 2), (127, 200), (300, 1)], *decodes):
         check_paged_attention(torch.float16, (2, 1, 128), block_size, chunks, [(False, None)], **options)
 
 

@@ -264,7 +264,7 @@ def test_a_skinny_product(interpreted, num_rows, num_splits, activation):
     x, weight, bias = (random(*shape, dtype=torch.float16) for shape in ((num_rows, 272), (90, 272), (90,)))
     if DEVICE == "cuda" and not backend.is_hopper(x.device):
         pytest.skip("needs Hopper")
-    tiling = SkinnyTiling(16, 64, 64, 4, 2, 1, num_splits)
+    tiling = SkinnyTiling(16, 64, 64, 4, 2, num_splits)
     actual = skinny_gemm(x, LinearWeights(weight, None, bias, activation), tiling)
     assert_close(actual, linear_in_float64(x, weight, bias, activation))
 

@@ -40,6 +40,13 @@ class DraftHead(ABC):
     def draft(self, batch: Batch) -> Tensor:
         """Return a guess at `forward`'s result for one token of each sequence, and update the caches from that."""
 
+    @abstractmethod
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Return logits for what `draft` gave. They may be rough, since no answer depends on a draft."""
+
+    def draft_logits(self, batch: Batch) -> Tensor:
+        return self.logits(self.draft(batch))
+
 
 class Model(ABC):
     """A model holds weights and arithmetic, and no request's state.

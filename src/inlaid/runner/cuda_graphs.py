@@ -56,7 +56,7 @@ class CudaGraphRunner:
             padding_batch = batch_builder.build([], shape.num_tokens, shape.tiles)
             self._replays[shape] = pool.capture(partial(model.forward, padding_batch))
             if model.draft_head and shape.tiles.size == 1 and shape.num_tokens <= MAX_SPECULATING_REQUESTS:
-                self._head_replays[shape] = pool.capture(partial(model.draft_head.draft, padding_batch))
+                self._head_replays[shape] = pool.capture(partial(model.draft_head.draft_logits, padding_batch))
             if model.adapter_slots:
                 model.adapter_slots.select_for_graph(np.full(shape.num_tokens, BASE))
                 self._adapter_replays[shape] = pool.capture(partial(model.forward, padding_batch))
@@ -91,7 +91,7 @@ class CudaGraphRunner:
         return self._replays[shape]()
 
     def run_draft_head(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Do as `run` does, for the draft head and chunks of one token each."""
+        """Do as `run` does, for the draft head and chunks of one token each, but return logits."""
         shape = _smallest_fit(self._decode_shapes, len(chunks))
         assert shape is not None
         self._batch_builder.build(chunks, shape.num_tokens - len(chunks), shape.tiles)

@@ -145,8 +145,8 @@ class ModelRunner:
         """Run the draft head on chunks of one token each."""
         assert self.model.draft_head is not None
         if self.graphs is None:
-            return self.model.logits(self.model.draft_head.draft(self.batch_builder.build(chunks)))
-        return self.model.logits(self.graphs.run_draft_head(chunks)[: len(chunks)])
+            return self.model.draft_head.draft_logits(self.batch_builder.build(chunks))
+        return self.graphs.run_draft_head(chunks)[: len(chunks)]
 
     def _alignment(self, chunk: Chunk) -> Tensor:
         """Run a chunk by itself for its alignment, which no graph computes, and start to copy that to the host."""

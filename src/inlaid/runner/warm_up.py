@@ -261,7 +261,7 @@ def _warm_up_draft_head(runner: ModelRunner, capacity: Capacity) -> None:
     max_requests = min(MAX_SPECULATING_REQUESTS, capacity.max_num_seqs, capacity.max_num_batched_tokens)
     for num_requests in (1, max_requests):
         chunks = _dummy_chunks(runner, ResolvedSampling(max_tokens=1), [1] * num_requests)
-        draft_head.draft(runner.batch_builder.build(chunks))
+        draft_head.draft_logits(runner.batch_builder.build(chunks))
 
 
 def _dummy_run(runner: ModelRunner, sampling: ResolvedSampling, lengths: Sequence[int], num_drafts: int = 0) -> None:

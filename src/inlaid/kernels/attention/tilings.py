@@ -36,9 +36,10 @@ MAX_HEAD_SIZE = 512
 
 # These were measured on Hopper, for 16-bit heads of 128. Prefill's register limit lets two programs share an SM, so
 # that one's softmax overlaps the other's products.
-FAST_PREFILL_TILING = AttentionTiling(128, 64, 128, 8, 3, max_registers=128, skips_masks=True)
-SMALL_BATCH_TILING = AttentionTiling(MIN_ROWS, 128, 128, 4, 2, programs_per_sm=3)
+FAST_PREFILL_TILING = AttentionTiling(128, 64, 128, 8, 2, max_registers=128, skips_masks=True)
+MEDIUM_BATCH_TILING = AttentionTiling(MIN_ROWS, 128, 128, 4, 2, programs_per_sm=3)
 LARGE_BATCH_TILING = AttentionTiling(MIN_ROWS, 64, 128, 2, 3, programs_per_sm=3)
+MIN_MEDIUM_TILE_HEADS = 16  # Fewer leave each split too few keys for those tiles.
 
 
 def pad_head_size(head_size: int) -> int:
@@ -60,9 +61,9 @@ def choose_tiling(
     if head_size == 128 and is_16_bit and on_hopper and not (is_deterministic or has_fp8_cache):
         if not decode_rows:
             return FAST_PREFILL_TILING
-        if fitted_rows == MIN_ROWS:
-            fits_at_once = num_tile_heads <= SMALL_BATCH_TILING.programs_per_sm * num_multiprocessors(queries.device)
-            return SMALL_BATCH_TILING if fits_at_once else LARGE_BATCH_TILING
+        if fitted_rows == MIN_ROWS and num_tile_heads >= MIN_MEDIUM_TILE_HEADS:
+            fits_at_once = num_tile_heads <= MEDIUM_BATCH_TILING.programs_per_sm * num_multiprocessors(queries.device)
+            return MEDIUM_BATCH_TILING if fits_at_once else LARGE_BATCH_TILING
     if head_size <= 128:
         tiling = AttentionTiling(64, choose_block_n(queries), head_size, 4, 3 if is_16_bit else 2)
         if decode_rows and is_deterministic and on_hopper:

@@ -92,7 +92,7 @@ class _DeviceLinear:
         # The largest tiles leave no shared memory for a float32 output.
         m_limit = 512 if out_dtype.itemsize > 2 else M_BUCKETS[-1]
         self._tilings = [choose_tiling(matrix, min(max_m, m_limit), needs_triton) for max_m in M_BUCKETS]
-        self._skinny_tilings = choose_skinny_tilings(matrix) if in_decoder and not needs_triton else []
+        self._skinny_tilings = choose_skinny_tilings(matrix.weight) if in_decoder and not needs_triton else []
 
         weight, _, bias, activation = matrix
         signature = (

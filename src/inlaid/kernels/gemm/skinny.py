@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from inlaid.kernels.activation import GATED_ACTIVATIONS
 from inlaid.kernels.backend import cdiv, is_hopper, jit, num_multiprocessors, pdl_wait, tl
 from inlaid.kernels.gemm.operands import LinearWeights
-from inlaid.kernels.gemm.split_k import choose_num_splits, finish_tile, new_partial_sums, sum_splits
+from inlaid.kernels.gemm.split_k import finish_tile, new_partial_sums, sum_splits
 
 
 class SkinnyTiling(NamedTuple):
@@ -23,43 +22,24 @@ class SkinnyTiling(NamedTuple):
     block_k: int
     num_warps: int
     num_stages: int
-    programs_per_sm: int  # It takes this many to keep an SM reading.
     num_splits: int = 1
 
 
-NARROW_TILINGS = (
-    SkinnyTiling(8, 32, 256, 2, 4, programs_per_sm=1),
-    SkinnyTiling(16, 64, 256, 4, 4, programs_per_sm=1),
-    SkinnyTiling(32, 64, 128, 4, 4, programs_per_sm=2),
-    SkinnyTiling(64, 64, 128, 4, 6, programs_per_sm=1),
-)
-# These are for a weight with enough rows to give every SM several tiles.
-WIDE_TILINGS = (
-    SkinnyTiling(8, 32, 256, 2, 4, programs_per_sm=1),
-    SkinnyTiling(16, 32, 256, 2, 4, programs_per_sm=1),
-    SkinnyTiling(32, 128, 64, 4, 5, programs_per_sm=1),
-    SkinnyTiling(64, 128, 64, 4, 3, programs_per_sm=1),
-)
-MIN_WIDE_ROWS_PER_SM = 128
+TILINGS = (SkinnyTiling(16, 64, 256, 4, 4), SkinnyTiling(32, 64, 256, 4, 4), SkinnyTiling(64, 64, 128, 4, 6))
+MIN_K_PER_SPLIT = 512
 
 
-def choose_skinny_tilings(matrix: LinearWeights) -> list[SkinnyTiling]:
-    """Return the tilings with which this kernel is faster than cuBLAS for a 16-bit weight, by ascending M."""
-    N, K = matrix.weight.shape
-    device = matrix.weight.device
-    if not is_hopper(device) or matrix.weight.element_size() != 2 or K % 16:
-        return []
-    tilings = list(WIDE_TILINGS if N // num_multiprocessors(device) >= MIN_WIDE_ROWS_PER_SM else NARROW_TILINGS)
-    if matrix.activation not in GATED_ACTIVATIONS and K < 2 * N:
-        tilings.pop()
-    return [_with_splits(tiling, matrix.weight) for tiling in tilings]
-
-
-def _with_splits(tiling: SkinnyTiling, weight: Tensor) -> SkinnyTiling:
+def choose_skinny_tilings(weight: Tensor) -> list[SkinnyTiling]:
+    """Return a weight's tilings by ascending M, or none if this kernel can't read it."""
     N, K = weight.shape
-    num_tiles = cdiv(N, tiling.block_n)
-    num_splits = choose_num_splits(num_tiles, K, tiling.block_k, tiling.programs_per_sm, weight.device)
-    return tiling._replace(num_splits=num_splits)
+    if not is_hopper(weight.device) or weight.element_size() != 2 or K % 16:
+        return []
+    tilings = []
+    for tiling in TILINGS:
+        # A program takes most of an SM's shared memory, so K is split only as far as all run in one wave.
+        num_splits = min(num_multiprocessors(weight.device) // cdiv(N, tiling.block_n), K // MIN_K_PER_SPLIT)
+        tilings.append(tiling._replace(num_splits=max(1, num_splits)))
+    return tilings
 
 
 def skinny_gemm(x: Tensor, matrix: LinearWeights, tiling: SkinnyTiling) -> Tensor:
@@ -114,7 +94,7 @@ def skinny_gemm_kernel(
 ) -> None:
     tile_n = tl.program_id(0)
     first_k = tl.program_id(1) * k_per_split
-    # The weights are operand A, since the tensor cores take at least 16 rows there, but only 8 in operand B.
+    # The weights are operand A, since Hopper's tensor cores take 64 rows there, and any multiple of 8 in operand B.
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     pdl_wait()
     for start_k in range(first_k, tl.minimum(first_k + k_per_split, K), BLOCK_K):

@@ -5,36 +5,14 @@ With few rows of input a GEMM has too few tiles to keep every SM reading its wei
 
 from __future__ import annotations
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
-from inlaid.kernels.backend import cdiv, is_hopper, jit, next_power_of_2, num_multiprocessors, pdl_wait, tl
+from inlaid.kernels.backend import cdiv, is_hopper, jit, next_power_of_2, pdl_wait, tl
 from inlaid.kernels.gemm.operands import epilogue
 
 SUM_BLOCK_N = 512
 MIN_PADDED_SPLITS = 4  # Layers with fewer splits share one compiled kernel.
-MAX_SPLITS = 24
-# These costs are in the time that a program takes for one element of K. They were fitted on Hopper.
-PROGRAM_COST = 256
-SUM_KERNEL_COST = 768
-
-
-@cache
-def choose_num_splits(num_tiles: int, K: int, block_k: int, programs_per_sm: int, device: torch.device) -> int:
-    """Return the number of splits with which the busiest SM ends soonest.
-
-    An SM with fewer programs than `programs_per_sm` ends no sooner, since they keep too few bytes in flight.
-    """
-
-    def cost(num_splits: int) -> int:
-        k_per_split = cdiv(K, num_splits * block_k) * block_k
-        num_programs = cdiv(num_tiles * cdiv(K, k_per_split), num_multiprocessors(device))
-        total = max(num_programs, programs_per_sm) * (k_per_split + PROGRAM_COST)
-        return total if num_splits == 1 else total + SUM_KERNEL_COST
-
-    return min(range(1, MAX_SPLITS + 1), key=cost)
 
 
 def new_partial_sums(out: Tensor, N: int, num_splits: int) -> Tensor | None:

@@ -5,17 +5,17 @@ from bisect import bisect_left
 from functools import cache
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from inlaid.kernels.activation import activate
-from inlaid.kernels.backend import cdiv, uses_triton
+from inlaid.kernels.backend import cdiv, num_multiprocessors, uses_triton
 from inlaid.kernels.compilation import compile_only
 from inlaid.kernels.cpu.linear import LinearOp, NativePackedLinear
 from inlaid.kernels.fp8 import Quantized, quantize, quantize_with_torch
 from inlaid.kernels.gemm.dispatch import M_BUCKETS, choose_tiling, prepare_linear
 from inlaid.kernels.gemm.operands import LinearWeights
-from inlaid.kernels.gemm.split_k import choose_num_splits
 from inlaid.kernels.gemm.tiled import gemm
 from inlaid.kernels.packed.block_fp8 import block_fp8_gemm, can_run_block_fp8
 from inlaid.kernels.packed.gemm import PackedTiling, packed_gemm, widen
@@ -26,9 +26,9 @@ from inlaid.kernels.packed.tiles import CHUNK, TiledWeights, can_tile, tile_weig
 TILINGS = {
     4: {
         8: PackedTiling(8, 64, 2, 4, programs_per_sm=8),
-        16: PackedTiling(16, 128, 4, 4, programs_per_sm=6),
+        16: PackedTiling(16, 128, 4, 3, programs_per_sm=5),
         32: PackedTiling(32, 128, 4, 3, programs_per_sm=3),
-        64: PackedTiling(64, 128, 8, 3, programs_per_sm=2),
+        64: PackedTiling(64, 64, 4, 3, programs_per_sm=3),
         128: PackedTiling(64, 128, 8, 3, programs_per_sm=2),
         256: PackedTiling(64, 128, 8, 3, programs_per_sm=2),
     },
@@ -43,6 +43,11 @@ TILINGS = {
 MAX_UNPACKING_M = 256  # Past this, it costs less to widen the weights once than to unpack them in each tile.
 FP8_LARGE_M_TILING = PackedTiling(128, 64, 4, 3)
 BATCH_INVARIANT_TILING = PackedTiling(64, 64, 4, 3)
+MAX_SPLITS = 24
+# These costs are in the time that a program takes for one element of K. They were fitted on Hopper.
+PROGRAM_COST = 256
+PARTIAL_ROW_COST = 4
+SUM_KERNEL_COST = 768
 
 _compiled_signatures: set[Any] = set()
 
@@ -94,7 +99,8 @@ class _DevicePackedLinear:
             self._tilings = [BATCH_INVARIANT_TILING.fitted_to(options.dtype)] * (len(tilings) + 1)
         else:
             self._tilings = [
-                _with_splits(tiling.fitted_to(options.dtype), max_m, weights) for max_m, tiling in tilings.items()
+                _with_splits(tiling.fitted_to(options.dtype), max_m, weights.N, weights.K, weights.values.device)
+                for max_m, tiling in tilings.items()
             ]
             has_other_kernel = not self.takes_fp8 or can_run_block_fp8(weights, options.dtype)
             self._tilings.append(None if has_other_kernel else FP8_LARGE_M_TILING)
@@ -122,8 +128,19 @@ class _DevicePackedLinear:
         return activate(F.linear(x, matrix.weight, self._bias), self._activation)
 
 
-def _with_splits(tiling: PackedTiling, max_m: int, weights: TiledWeights) -> PackedTiling:
-    """Return the tiling with K split enough to fill the GPU."""
-    num_tiles = cdiv(max_m, tiling.block_m) * cdiv(weights.N, tiling.block_n)
-    num_splits = choose_num_splits(num_tiles, weights.K, CHUNK, tiling.programs_per_sm, weights.values.device)
-    return tiling._replace(num_splits=num_splits)
+@cache
+def _with_splits(tiling: PackedTiling, max_m: int, N: int, K: int, device: torch.device) -> PackedTiling:
+    """Return the tiling with the number of splits for which the busiest SM ends soonest."""
+    num_tiles = cdiv(max_m, tiling.block_m) * cdiv(N, tiling.block_n)
+
+    def cost(num_splits: int) -> int:
+        k_per_split = cdiv(K, num_splits * CHUNK) * CHUNK
+        num_programs = cdiv(num_tiles * cdiv(K, k_per_split), num_multiprocessors(device))
+        # An SM with fewer programs ends no sooner, since they keep too few bytes in flight.
+        num_programs = max(num_programs, tiling.programs_per_sm)
+        total = num_programs * (k_per_split + PROGRAM_COST)
+        if num_splits > 1:
+            total += num_programs * tiling.block_m * PARTIAL_ROW_COST + SUM_KERNEL_COST
+        return total
+
+    return tiling._replace(num_splits=min(range(1, MAX_SPLITS + 1), key=cost))

@@ -83,7 +83,7 @@ class WithTower(Fallback):
         expansions = [Expansion.unpack(item.data) for item in items]
         all_inputs = [self.tower.upload(expansion.inputs) for expansion in expansions]
         for item, inputs, (_, start, end) in zip(items, all_inputs, expansions, strict=True):
-            rows.append(self.tower.decoder_inputs(inputs).rows[start:end].to(self._dtype))
+            rows.append(self.tower.rows(inputs)[start:end].to(self._dtype))
             if len(rows[-1]) != item.num_embeds:
                 raise ValueError(f"The tower gave {len(rows[-1])} rows for {item.num_embeds} tokens.")
         return torch.cat(rows)

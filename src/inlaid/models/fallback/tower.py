@@ -82,6 +82,7 @@ class Tower:
         signatures = (inspect.signature(module.forward) for module in skeleton.decoder.modules())
         self._decoder_argument_names = {name for signature in signatures for name in signature.parameters}
         self._model = _load(skeleton, weights, stored_names)
+        self._takes_positions = "position_ids" in inspect.signature(self._model.forward).parameters
         shared_embedding = self._model.get_submodule(skeleton.embedding_path)
         shared_embedding.table = embedding
         shared_embedding.dtype = weights.dtype
@@ -102,6 +103,13 @@ class Tower:
         except _DecoderReached as reached:
             return self._read(reached.arguments)
         raise ValueError("its forward pass never calls its decoder")
+
+    def rows(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Return only the rows of `decoder_inputs`. A model that is given positions doesn't spend time on its own."""
+        if self._takes_positions and "position_ids" not in inputs:
+            token_ids = inputs["input_ids"]
+            inputs = {**inputs, "position_ids": torch.arange(token_ids.shape[1], device=token_ids.device)[None]}
+        return self.decoder_inputs(inputs).rows
 
     def use_faster_kernels(self) -> None:
         """Run packed windows in Inlaid's kernel from now on. The self-check first takes its reference without that."""

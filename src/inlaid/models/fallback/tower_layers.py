@@ -1,6 +1,7 @@
 """On a GPU, a tower's slowest plain layers get faster forms. The self-check then compares it with its old self."""
 
 import inspect
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,49 +13,57 @@ from inlaid.layers.mlp import SIZE_MULTIPLE
 
 ALIGNED_BYTES = 16  # cuBLAS runs at a third of its speed unless a row's size is a multiple of this.
 PROBE_TOLERANCE = 0.02  # This is a few roundings in bfloat16.
+WRONG_SHAPE = (RuntimeError, ValueError, IndexError, TypeError, AttributeError)  # A module may not take a probe.
 
 
 def use_faster_layers(model: nn.Module) -> None:
-    """Pad each linear layer that has an awkward size, and run each RMSNorm as one kernel."""
+    """Pad each MLP that has an awkward intermediate size, and run each RMSNorm as one kernel.
+
+    Each model has its own classes for these, so a module is known by what it does to a probe.
+    """
     for module in model.modules():
-        if type(module) is nn.Linear:
-            _pad_if_unaligned(module)
-        elif _is_rms_norm(module):
+        if len(inspect.signature(module.forward).parameters) != 1:
+            continue
+        if _is_rms_norm(module):
             module.forward = partial(_rms_norm, module, module.forward)
+        else:
+            _pad_if_unaligned_mlp(module)
 
 
-def _pad_if_unaligned(layer: nn.Linear) -> None:
-    num_outputs, num_inputs = layer.weight.shape
-    pad_out, pad_in = (
-        -size % SIZE_MULTIPLE if size * layer.weight.element_size() % ALIGNED_BYTES else 0
-        for size in layer.weight.shape
-    )
-    if not (pad_out or pad_in):
+def _pad_if_unaligned_mlp(module: nn.Module) -> None:
+    layers = [child for child in module.children() if type(child) is nn.Linear]
+    if len(layers) < 2 or len(list(module.parameters())) != sum(len(list(layer.parameters())) for layer in layers):
         return
-    weight = F.pad(layer.weight.data, (0, pad_in, 0, pad_out))
-    bias = None if layer.bias is None else F.pad(layer.bias.data, (0, pad_out))
-    layer.weight.data = weight[:num_outputs, :num_inputs]  # The model may read this, and it needs no memory of its own.
-
-    def forward(input: Tensor) -> Tensor:
-        padded = F.pad(input, (0, pad_in)) if pad_in else input
-        return F.linear(padded, weight, bias)[..., :num_outputs].contiguous()
-
-    layer.forward = forward  # type: ignore[method-assign]
+    down = max(layers, key=lambda layer: layer.in_features)
+    ups = [layer for layer in layers if layer is not down]
+    size = down.in_features
+    if size * down.weight.element_size() % ALIGNED_BYTES == 0 or any(up.out_features != size for up in ups):
+        return
+    probe = torch.arange(2 * ups[0].in_features, device=down.weight.device).sin().view(1, 2, -1).to(down.weight.dtype)
+    originals = [(parameter, parameter.data) for parameter in module.parameters()]
+    padding = -size % SIZE_MULTIPLE
+    with suppress(*WRONG_SHAPE):
+        expected = module(probe).float()
+        down.weight.data = F.pad(down.weight.data, (0, padding))
+        for parameter in (parameter for up in ups for parameter in up.parameters()):
+            parameter.data = torch.cat((parameter.data, parameter.new_zeros(padding, *parameter.shape[1:])))
+        if (module(probe) - expected).norm() <= PROBE_TOLERANCE * expected.norm():
+            return
+    for parameter, data in originals:
+        parameter.data = data
 
 
 def _is_rms_norm(module: Any) -> bool:
-    """Return whether a module normalises its input's last axis as an RMSNorm does. Each model has its own class."""
+    """Return whether a module normalises its input's last axis as an RMSNorm does."""
     has_only_weight = not list(module.children()) and module.state_dict().keys() == {"weight"}
     if not (has_only_weight and module.weight.ndim == 1 and hasattr(module, "variance_epsilon")):
-        return False
-    if len(inspect.signature(module.forward).parameters) != 1:
         return False
     # The mean tells a LayerNorm apart, the slope a norm of groups, and the small row a misplaced epsilon.
     row = torch.linspace(0.5, 2, len(module.weight), device=module.weight.device)
     probe = torch.stack((row, -row * module.variance_epsilon**0.5))[None].to(module.weight.dtype)
     try:
         expected = module(probe)
-    except (RuntimeError, ValueError, IndexError):  # It takes another shape.
+    except WRONG_SHAPE:
         return False
     actual = _rms_norm(module, module.forward, probe)
     is_alike = expected.shape == actual.shape and expected.dtype == actual.dtype

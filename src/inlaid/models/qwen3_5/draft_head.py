@@ -14,24 +14,30 @@ from torch import Tensor
 
 from inlaid.core.cache_spec import RecurrentSpec
 from inlaid.kernels.backend import cdiv
+from inlaid.kernels.cpu.linear import LinearOp
 from inlaid.kernels.recurrent.plain_state import load_states, store_states
 from inlaid.kernels.rotary import Rotation
 from inlaid.layers.attention import Attention
 from inlaid.layers.batch import Batch
 from inlaid.layers.linear import linear
 from inlaid.layers.norm import Norm
+from inlaid.layers.quantization.int4 import int4_rounding
+from inlaid.layers.quantization.matrix import join_rows
 from inlaid.layers.rotary import Rotary
 from inlaid.layers.weights import Weights
 from inlaid.models.base import DraftHead
 from inlaid.models.decoder import DecoderLayer
 
 NUM_POSITION_AXES = 3
+ROUNDED_ROWS = 8192  # The output layer is rounded this many rows at a time, which bounds the memory.
 
 
 class Qwen35DraftHead(DraftHead):
     """The head is one full-attention layer. The state's cache index follows that layer's."""
 
-    def __init__(self, config: Any, weights: Weights, layer: DecoderLayer, rotary: Rotary, norm_offset: float) -> None:
+    def __init__(
+        self, config: Any, weights: Weights, layer: DecoderLayer, rotary: Rotary, norm_offset: float, lm_head: LinearOp
+    ) -> None:
         assert isinstance(layer.mixer, Attention)
         self.layer = layer
         self.attention = layer.mixer
@@ -45,6 +51,9 @@ class Qwen35DraftHead(DraftHead):
             for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
         )
         self.fc = linear(weights, 2 * self.hidden_size, {"fc": self.hidden_size}, bias=False, in_decoder=True)
+        # On a GPU, reading the model's own output layer would be three quarters of a pass.
+        is_16_bit_gpu = weights.device.type == "cuda" and weights.dtype.itemsize == 2
+        self.lm_head = _rounded_to_int4(lm_head, self.hidden_size, weights) if is_16_bit_gpu else lm_head
 
     def follow(self, hidden_states: Tensor, batch: Batch) -> None:
         states = self._as_states(hidden_states, batch)
@@ -65,6 +74,9 @@ class Qwen35DraftHead(DraftHead):
         store_states(self._as_states(hidden_states, batch), batch.caches[self.state_index])
         return hidden_states
 
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.lm_head(hidden_states)
+
     def _inputs(self, previous_states: Tensor, batch: Batch) -> tuple[Tensor, Rotation]:
         """Return the layer's input, [tokens, hidden_size], and its rotation."""
         previous = previous_states.flatten(1)
@@ -82,3 +94,11 @@ class Qwen35DraftHead(DraftHead):
 
     def _empty_states(self, batch: Batch) -> Tensor:
         return batch.positions.new_zeros(len(batch.positions), self.state_spec.num_rows, self.state_spec.row_size)
+
+
+def _rounded_to_int4(layer: LinearOp, in_size: int, weights: Weights) -> LinearOp:
+    """Return a 4-bit copy of a linear layer that has no bias, whichever way its own weights are stored."""
+    matrix = layer(torch.eye(in_size, dtype=weights.dtype, device=weights.device)).T
+    rounded = join_rows([int4_rounding().quantize(rows) for rows in matrix.split(ROUNDED_ROWS)])
+    del matrix
+    return rounded.linear(None, "", weights.kernel_options())

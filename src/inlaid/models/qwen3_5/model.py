@@ -57,7 +57,7 @@ class Qwen35(Decoder):
         attention = Attention(layer_weights / "self_attn", options, len(self.cache_specs))
         mlp = self._build_mlp(config, layer_weights / "mlp", 0)
         layer = self._assemble_layer(config, layer_weights, attention, mlp)
-        self.draft_head = Qwen35DraftHead(config, weights, layer, self.rotaries[None], self.norm_offset)
+        self.draft_head = Qwen35DraftHead(config, weights, layer, self.rotaries[None], self.norm_offset, self.head)
         self.cache_specs += [options.cache_spec(self.shard), self.draft_head.state_spec]
 
     @staticmethod

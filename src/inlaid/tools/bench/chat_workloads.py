@@ -1,6 +1,7 @@
 """These workloads send what people really send, as chats, to any engine."""
 
 import base64
+import gc
 import io
 import random
 import time
@@ -71,6 +72,7 @@ class ChatWorkloads:
         self._chat = chat
         self._num_runs = num_runs
         self._num_short_runs = 3 * num_runs  # Short runs are noisy.
+        self._num_long_runs = -(-num_runs // 3)  # Those of many seconds are steady.
         self._scale = scale
         self._photos = Photos(0)
         self._rng = random.Random(0)
@@ -116,7 +118,10 @@ class ChatWorkloads:
         for name, size, num_requests, max_tokens in self._scale.batches:
             runs = [
                 self._time([self._question(image) for image in self._images(size, "JPEG", count)], num_tokens)
-                for count, num_tokens in [(-(-num_requests // 4), 2), *[(num_requests, max_tokens)] * self._num_runs]
+                for count, num_tokens in [
+                    (-(-num_requests // 4), 2),
+                    *[(num_requests, max_tokens)] * self._num_long_runs,
+                ]
             ]
             seconds = [seconds / num_requests for seconds, _ in runs[1:]]
             prompt_len = runs[0][1].num_prompt_tokens
@@ -134,6 +139,7 @@ class ChatWorkloads:
         _, counts = self._time(contexts, scale.untimed_steps, **settings)
         seconds = []
         for _ in range(self._num_runs):
+            gc.collect()  # A full collection inside either run would add a millisecond to each step, or take one off.
             shorter, _ = self._time(contexts, scale.untimed_steps, **settings)
             longer, _ = self._time(contexts, scale.untimed_steps + scale.timed_steps, **settings)
             seconds.append((longer - shorter) / scale.timed_steps)

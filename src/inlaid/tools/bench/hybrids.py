@@ -162,7 +162,9 @@ class Qwen35(QwenVL):
 
     def write(self, folder: Path) -> None:
         write_settings(folder, self.published_config, QWEN3_IMAGE_SETTINGS, QWEN3_5_GENERATION, QWEN3_VIDEO_SETTINGS)
-        write_tokenizer(folder, self.published_config["text_config"]["vocab_size"], QWEN3_5_TOKENS, **QWEN_ROLES)
+        # Without an `auto_map`, this model's own tokenizer class would be used, and would cut up the made-up words.
+        vocab_size = self.published_config["text_config"]["vocab_size"]
+        write_tokenizer(folder, vocab_size, QWEN3_5_TOKENS, auto_map={}, **QWEN_ROLES)
 
     def work(self) -> tuple[DecoderWork, float]:
         return qwen3_5_work(self.config.text_config), self.image_work(IMAGE_SIDE, IMAGE_SIDE).tower_flops

@@ -200,7 +200,7 @@ def write_settings(
     (folder / "generation_config.json").write_text(json.dumps(generation))
 
 
-def write_tokenizer(folder: Path, vocab_size: int, special_tokens: Mapping[str, int], **roles: str) -> None:
+def write_tokenizer(folder: Path, vocab_size: int, special_tokens: Mapping[str, int], **roles: Any) -> None:
     """Write a byte-level tokenizer: the 256 bytes, the special tokens at their ids, and a made-up word at every other.
 
     `roles` go into its config, as in `bos_token="<s>"`.

@@ -43,8 +43,8 @@ def measure(
     subject: Subject, question: Sequence[int], max_tokens: int, num_runs: int, options: Mapping[str, Any]
 ) -> dict[str, list[float]]:
     """Return each run's seconds for one token, or for one step of the head, by the name of its figure."""
-    # Random weights' logits are nearly flat, so the noise decides, and a batch's last bits seldom change the answer.
-    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=1, top_k=0, top_p=1, seed=0)
+    # At this temperature the noise decides, so a step's last bits don't change the answer and spoil the prediction.
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=1000, top_k=0, top_p=1, seed=0)
     prompt = {"prompt_token_ids": [*subject.opening, *question], "multi_modal_data": subject.take(1)[0]}
 
     def answer(llm: LLM, params: SamplingParams) -> CompletionOutput:
@@ -70,7 +70,7 @@ def measure(
         with LLM(subject.folder, **options) as llm:
             assert isinstance(llm._engine_client, InprocClient) and isinstance(llm._engine_client.engine, EngineCore)
             speculator = llm._engine_client.engine.speculator
-            # With drafts that seem free, every step has them, however badly a random head guesses.
+            # With drafts that seem free, every step has them, however well the head guesses.
             speculator.speculation = speculator.speculation._replace(costs=StepCosts(0, 0, 0), max_drafts=0)
             times[HEAD_STEPS] = time_runs(llm, params, counts_steps=True)
     return times
