@@ -20,6 +20,7 @@ from inlaid.engine.base import EngineCoreBase
 from inlaid.engine.client import EngineClient
 from inlaid.engine.core import EngineCore
 from inlaid.engine.encoder_core import EncoderEngineCore
+from inlaid.host.memory import gc_relaxed
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.processing import MultiModalProcessor
 
@@ -125,10 +126,11 @@ class InprocClient(EngineClient):
         self.engine.on_fatal_error = self._on_fatal_error
         started.set_result(None)
         try:
-            while self.stop_reason is None:
-                self._take_turn()
-                self.stats = self.engine.stats()
-                self._after_turn(self)
+            with gc_relaxed():
+                while self.stop_reason is None:
+                    self._take_turn()
+                    self.stats = self.engine.stats()
+                    self._after_turn(self)
         except BaseException as error:
             logger.exception("The engine failed.")
             self._stop(f"The engine failed: {type(error).__name__}: {error}")

@@ -1,7 +1,7 @@
 """These functions tune how the process manages host memory, in Python's garbage collector and in glibc's allocator.
 
-The garbage collector is kept from slowing down the start. The allocator is made to give a server's freed memory back
-to the system, since it would otherwise keep each thread's largest burst of images for good.
+The garbage collector is kept from slowing down the start and the steps. The allocator is made to give a server's freed
+memory back to the system, since it would otherwise keep each thread's largest burst of images for good.
 """
 
 import ctypes
@@ -15,6 +15,7 @@ from functools import cache
 
 import psutil
 
+GC_THRESHOLD = 20_000
 IDLE_CHECK_SECONDS = 1.0  # The trimming thread checks this often whether the process is idle.
 IDLE_CPU_SHARE = 0.1
 MIN_GROWTH_BYTES = 2**25  # Less is worth keeping, since the next request would only fault it in again.
@@ -35,6 +36,24 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def gc_relaxed() -> Iterator[None]:
+    """Have the garbage collector wait for more new objects than a step makes and drops again.
+
+    By default it takes those of a large batch for lasting ones, and so scans the whole heap every hundred steps.
+    """
+    threshold, *older_thresholds = gc.get_threshold()
+    if not 0 < threshold < GC_THRESHOLD:  # The program has chosen for itself, or another engine is running.
+        yield
+        return
+    gc.set_threshold(GC_THRESHOLD, *older_thresholds)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == GC_THRESHOLD:
+            gc.set_threshold(threshold)
 
 
 @cache

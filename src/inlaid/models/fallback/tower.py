@@ -6,6 +6,7 @@ as the stub does all of that, and shows exactly what the decoder would have been
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -148,7 +149,10 @@ class Tower:
             if tensor.is_floating_point() and tensor.ndim > 1:
                 on_device[name] = tensor.to(self._dtype)
         self._decoder.forward = decoder
-        with torch.inference_mode():
+        # By default, cuDNN keeps only 10 bits of a float32 convolution's operands.
+        is_float32_gpu = self._device.type == "cuda" and self._dtype == torch.float32
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if is_float32_gpu else nullcontext()
+        with torch.inference_mode(), exact:
             return self._model(**on_device, use_cache=False)
 
     def _read(self, arguments: dict[str, Any]) -> DecoderInputs:

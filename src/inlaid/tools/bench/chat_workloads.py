@@ -6,6 +6,7 @@ import io
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -174,7 +175,8 @@ class ChatWorkloads:
 
     def _images(self, size: Size, file_format: str, count: int) -> list[dict[str, Any]]:
         files = self._photos.make_all([size] * count)
-        return [_image_part(_converted(jpeg, file_format), file_format) for jpeg in files]
+        with ThreadPoolExecutor() as workers:
+            return list(workers.map(lambda jpeg: _image_part(_converted(jpeg, file_format), file_format), files))
 
 
 WORKLOADS: dict[str, Callable[[ChatWorkloads], Iterator[Timing]]] = {
