@@ -1,6 +1,7 @@
 """Pooled outputs don't depend on how their requests are batched, chunked, cached or preempted."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from inlaid import AsyncLLM, Image, InvalidRequest, PoolingParams
+from inlaid import AsyncLLM, EngineError, Image, InvalidRequest, PoolingParams
 from inlaid.core.request import make_requests
 from inlaid.frontend.pooling import ONE_STEP
 from inlaid.frontend.pooling_outputs import PoolingOutputProcessor, sum_of_maxima
@@ -204,3 +205,17 @@ def test_a_worker_of_a_split_refuses_by_name(qwen_vl):
         for call in (partial(llm.embed, "A"), partial(llm.score, "A", "B")):
             with pytest.raises(InvalidRequest, match=r"can't be handed off.*role prefill"):
                 call()
+
+
+def test_a_vector_that_overflows_fails_its_prompt_alone(llama):
+    with torch.inference_mode(), small_llm(llama) as llm:
+        model = llm._engine_client.engine.runner.model
+        model.embedding[llm._checkpoint.tokenizer.encode("~")[-1]] = torch.inf
+        with ThreadPoolExecutor(1) as thread:
+            call = thread.submit(llm.embed, ["One", "~", "Three"], return_exceptions=True)
+            try:
+                first, second, third = call.result(60)
+            finally:
+                llm.close()
+    assert isinstance(second, EngineError) and "finite" in str(second)
+    assert np.isfinite([first.outputs.data, third.outputs.data]).all()

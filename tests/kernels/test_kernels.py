@@ -26,6 +26,7 @@ from inlaid.kernels.gemm.dispatch import prepare_linear
 from inlaid.kernels.gemm.operands import LinearWeights
 from inlaid.kernels.gemm.skinny import SkinnyTiling, skinny_gemm
 from inlaid.kernels.gemm.tiled import GemmTiling, gemm
+from inlaid.kernels.lora import expand_and_activate
 from inlaid.kernels.moe.fused_moe import run_experts
 from inlaid.kernels.moe.routing import RoutingConfig, route
 from inlaid.kernels.norm import add_norm
@@ -370,3 +371,13 @@ def test_other_compilers_and_none(compiler, tmp_path, monkeypatch):
     assert_close(varlen_attention(qkv, build_varlen_metadata(np.array([45]), qkv.device)), attend(*qkv.chunk(3, 1)))
     assert len([*tmp_path.glob("inlaid/*")]) == (native.library() is not None)
     assert compiler.startswith("cc") or native.library() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["swiglu", "geglu", "gelu_tanh", "gelu"])
+def test_a_row_with_no_adapter_has_the_same_bits_beside_rows_that_have_one(activation):
+    base, shrunk, lora_b = random(512, 4096), random(512, 32), random(4096, 32)
+    is_unused = torch.ones(512, 2, 1, dtype=torch.bool, device=DEVICE)
+    is_unused[0, 1] = False
+    beside = expand_and_activate(base.clone(), shrunk, lora_b, is_unused, activation)
+    assert torch.equal(beside[1:], activate(base, activation)[1:])

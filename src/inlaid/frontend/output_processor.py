@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from inlaid.core.engine_request import EngineCoreRequest
@@ -61,9 +62,11 @@ class OutputProcessor:
         return num_bytes
 
     def absorb_until_error(self) -> None:
-        """Work through the inbox, but leave an error for `take` to raise."""
-        while self.inbox and self.inbox[0].error is None:
-            self._update_from_output(self.inbox.popleft())
+        """Work through the inbox, but leave there an output that raises an error, for `take` to meet again."""
+        with suppress(InvalidRequest, EngineError):
+            while self.inbox:
+                self._update_from_output(self.inbox[0])
+                self.inbox.popleft()
 
     def take(self, *, deltas: bool = False) -> RequestOutput:
         """Return all the output so far or, with `deltas`, what is new since the last call.

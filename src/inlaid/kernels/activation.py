@@ -48,7 +48,8 @@ def activate(x: Tensor, activation: str) -> Tensor:
     num_tokens, width = x.shape
     out = x.new_empty(num_tokens, width // 2) if activation in GATED_ACTIVATIONS else x
     grid = (num_tokens * cdiv(width, BLOCK),)
-    activate_kernel[grid](x, out, activation, width, BLOCK, launch_pdl=is_hopper(x.device))
+    # Without fusion the bits are those of the other kernels that apply an activation, as deterministic mode needs.
+    activate_kernel[grid](x, out, activation, width, BLOCK, enable_fp_fusion=False, launch_pdl=is_hopper(x.device))
     return out
 
 

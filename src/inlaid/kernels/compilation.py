@@ -36,9 +36,9 @@ def compiling_in_parallel(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def compile_only() -> Iterator[None]:
+def compile_only(enabled: bool = True) -> Iterator[None]:
     """Have this thread's launches compile their kernels, and run nothing. Their outputs keep whatever they held."""
-    token = _is_compile_only.set(True)
+    token = _is_compile_only.set(enabled)
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ from inlaid.core.prompt import Media, Modality
 from inlaid.core.prompt_builder import Piece, PlaceholderRange
 from inlaid.errors import InvalidRequest
 from inlaid.kernels.backend import to_device
+from inlaid.kernels.compilation import compile_only
 from inlaid.layers.weights import Weights
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.processing import MultiModalProcessor
@@ -88,8 +89,9 @@ class EncoderProcessor(MultiModalProcessor):
 
 def run_encoder(encoder: Encoder, items: Sequence[Media], hidden_size: int, like: Tensor) -> Tensor:
     """Return an attached encoder's embeddings for the items, end to end, with the width, dtype and device of `like`."""
-    # On a CPU the tensor shares the item's memory, and an item may be encoded again.
-    outputs = encoder.encode([to_device(item.data.copy(), like.device) for item in items])
+    with compile_only(False):  # Even at warm-up, its values are read.
+        # On a CPU the tensor shares the item's memory, and an item may be encoded again.
+        outputs = encoder.encode([to_device(item.data.copy(), like.device) for item in items])
     shapes = [tuple(output.shape) for output in outputs]
     expected_shapes = [(item.num_embeds, hidden_size) for item in items]
     if shapes != expected_shapes:
