@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from contextlib import aclosing
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -22,6 +23,7 @@ from inlaid.tools.verify.samples import melody
 from tests.support.audio import read_audio
 from tests.support.harness import (
     LIKE_REFERENCE,
+    SAME,
     SMALL,
     Rig,
     assert_same,
@@ -91,7 +93,11 @@ def test_a_long_recording_is_heard_to_its_last_second(whisper):
             llm.generate(prompt_of(samples))
     assert (first.segments[0].start, first.segments[-1].end, first.duration) == (0, 20, 20)
     assert all(earlier.end == later.start for earlier, later in pairwise(first.segments))
-    assert first.segments[:5] == second.segments[:5] and first.segments[-1].token_ids != second.segments[-1].token_ids
+    assert first.segments[-1].token_ids != second.segments[-1].token_ids
+    for earlier, again in zip(first.segments[:5], second.segments[:5], strict=True):
+        # On a GPU, a probability's last bits depend on the batch.
+        scores = {name: pytest.approx(getattr(earlier, name), abs=SAME) for name in ("avg_logprob", "no_speech_prob")}
+        assert again == replace(earlier, **scores)
 
 
 def test_bad_requests_fail_alone(whisper, llama):
