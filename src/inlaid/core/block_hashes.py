@@ -20,8 +20,10 @@ _TOKEN_IDENTITY = np.dtype(
     ]
 )
 
+TokenIds = Sequence[int] | np.ndarray
 
-def extend_block_hashes(block_hashes: list[bytes], prompt: Prompt, token_ids: Sequence[int], block_size: int) -> None:
+
+def extend_block_hashes(block_hashes: list[bytes], prompt: Prompt, token_ids: TokenIds, block_size: int) -> None:
     """Append to `block_hashes` the hashes that it lacks for the full blocks of `token_ids`, the prompt and its output.
 
     A hash covers the previous block's hash and, for each token: its id (or its item and its index in that item), its
@@ -35,9 +37,7 @@ def extend_block_hashes(block_hashes: list[bytes], prompt: Prompt, token_ids: Se
         block_hashes += _hash_blocks(parent_hash, prompt, token_ids, block_size, start, min(start + stride, end))
 
 
-def hash_partial_block(
-    parent_hash: bytes, prompt: Prompt, token_ids: Sequence[int], block_size: int, end: int
-) -> bytes:
+def hash_partial_block(parent_hash: bytes, prompt: Prompt, token_ids: TokenIds, block_size: int, end: int) -> bytes:
     """Return the hash of a prefix that ends inside a block, at token `end`, given that of its whole blocks."""
     num_tokens = end % block_size
     [prefix_hash] = _hash_blocks(parent_hash, prompt, token_ids, num_tokens, end - num_tokens, end)
@@ -45,7 +45,7 @@ def hash_partial_block(
 
 
 def _hash_blocks(
-    parent_hash: bytes, prompt: Prompt, token_ids: Sequence[int], block_size: int, start: int, end: int
+    parent_hash: bytes, prompt: Prompt, token_ids: TokenIds, block_size: int, start: int, end: int
 ) -> list[bytes]:
     """Return the hashes of the blocks from token `start` to `end`."""
     identities = np.zeros(end - start, _TOKEN_IDENTITY)

@@ -126,7 +126,7 @@ class RequestFactory:
             seeds = [answer.seed for answer in split.answers]
         block_hashes = list(split.block_hashes)
         if not split.items:  # An encoder worker has no blocks, and hashing them would only keep its tower waiting.
-            extend_block_hashes(block_hashes, prompt, prompt.token_ids.tolist(), self._capacity.block_size)
+            extend_block_hashes(block_hashes, prompt, prompt.token_ids, self._capacity.block_size)
         reuse_points = []
         if self._capacity.layout.has_snapshots and not split.answers:
             reuse_points = find_reuse_points(prompt, self._eos_ids, self._capacity.block_size)

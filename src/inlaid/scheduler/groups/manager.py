@@ -219,10 +219,13 @@ class KVCacheManager:
         length = request.num_tokens - 1  # The last token always runs, for its logits.
         if request.sampling.pooling:  # The cache has keys and values, but no final states.
             length = min(length, request.num_pooled_tokens)
+        hits: dict[GroupManager, int] = {}
         while length:
             proposed = length
             for group in groups:
-                length = group.longest_hit(request, length)
+                if hits.get(group) != length:  # A group would accept its own answer, after looking up every page again.
+                    length = group.longest_hit(request, length)
+                    hits[group] = length
             if self._is_deterministic:  # On a CPU, part of a span would be summed in another order than all of it.
                 length = self.unsplittable_around(request, length).start
             if length == proposed:
