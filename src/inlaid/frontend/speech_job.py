@@ -1,7 +1,7 @@
 """A speech job makes the requests for one recording's windows, and turns their answers into segments."""
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from inlaid.core.report import Report, warn
-from inlaid.errors import InvalidRequest, brief, check_boolean, raise_if_cancelled
+from inlaid.errors import InvalidRequest, brief, check_boolean
 from inlaid.frontend.reply_memory import ReplyMemory
 from inlaid.frontend.speech_checks import (
     MIN_LANGUAGE_CHANGE_SAMPLES,
@@ -24,6 +24,7 @@ from inlaid.frontend.speech_checks import (
     without_opening_silence,
 )
 from inlaid.frontend.words import group_into_words
+from inlaid.host.waiting import wait_unless_cancelled
 from inlaid.inputs.data import InputContext
 from inlaid.inputs.decoder_pool import DECODERS
 from inlaid.inputs.media.audio_windows import Window
@@ -41,7 +42,6 @@ MIN_PLAUSIBLE_LOGPROB = -2.0
 RETRY_TEMPERATURES = (0.4, 0.8)
 MAX_OPENING_TOKENS = 8  # An alignment request has at most this many before the transcript.
 ALIGNMENT_SCRATCH_BYTES = 96  # Finding the tokens' times takes this much for each token and frame.
-CANCEL_CHECK_SECONDS = 0.05
 
 NO_SPEECH_WARNING = "Some of the recording seems to be silence, music or noise, and has been given no text."
 LOOP_WARNING = "Some of the text repeats itself even after a retry, and may not be what was said."
@@ -330,8 +330,7 @@ class SpeechJob:
         return future
 
     def _wait_for_answer(self, future: Future[RequestOutput]) -> CompletionOutput:
-        while not wait([future], CANCEL_CHECK_SECONDS).done:
-            raise_if_cancelled()
+        wait_unless_cancelled(future)
         self._unfinished.remove(future)
         try:
             return future.result().outputs[0]

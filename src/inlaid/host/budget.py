@@ -9,32 +9,19 @@ may grow, but only if that needs no wait.
 import asyncio
 import threading
 from bisect import insort
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from enum import Enum
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from inlaid.errors import RequestTooLarge, raise_if_cancelled
+from inlaid.errors import RequestTooLarge
 from inlaid.host.machine import memory_limit
+from inlaid.host.waiting import wait_unless_cancelled
 
 DEFAULT_MEMORY_SHARE = 0.5
 CACHE_SHARE = 0.08  # The stages leave this for the uuid cache and the processor cache.
 EXPRESS_SHARE = 1 / 8  # of each stage, for small reservations that would otherwise wait behind large ones
 NEVER_WAITS_BYTES = 2**18  # a reservation this small is bounded by the limit on open requests
-MIN_CANCEL_CHECK_SECONDS = 0.05
-MAX_CANCEL_CHECK_SECONDS = 0.5
-
-
-def wait_unless_cancelled(future: Future[Any]) -> None:
-    """Block until the future is done, or raise if the request that this thread works for is cancelled.
-
-    The checks thin out, since each one takes the interpreter lock and a thousand threads may be waiting.
-    """
-    seconds = MIN_CANCEL_CHECK_SECONDS
-    while not future.done():
-        raise_if_cancelled()
-        wait([future], seconds)
-        seconds = min(2 * seconds, MAX_CANCEL_CHECK_SECONDS)
 
 
 class Stage(Enum):

@@ -15,8 +15,9 @@ from functools import partial
 from operator import itemgetter
 
 from inlaid.errors import Result, raise_if_cancelled
-from inlaid.host.budget import Stage, wait_unless_cancelled
+from inlaid.host.budget import Stage
 from inlaid.host.machine import NUM_CORES
+from inlaid.host.waiting import wait_unless_cancelled
 from inlaid.inputs.allowance import Allowance
 from inlaid.inputs.data import InputContext
 

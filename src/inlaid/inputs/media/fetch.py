@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from inlaid.host.budget import wait_unless_cancelled
+from inlaid.host.waiting import wait_unless_cancelled
 
 MAX_SECONDS = 60
 MAX_REDIRECTS = 5
