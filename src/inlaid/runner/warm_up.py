@@ -139,7 +139,7 @@ def capacity_without_blocks(
 def prepare_towers(
     model: Model, mm_processors: Processors, config: EngineConfig, capacity: Capacity, device: torch.device
 ) -> list[list[Media]]:
-    """On a GPU, capture the towers' CUDA graphs, and return the encoder calls that the profile run must make."""
+    """For an encoder worker on a GPU, capture the towers' CUDA graphs, and return the calls that warm it up."""
     if device.type != "cuda" or not config.has_towers:
         return []
     _capture_tower_graphs(model, config, capacity, device)

@@ -113,7 +113,7 @@ class Tower:
         return self.decoder_inputs(inputs).rows
 
     def use_faster_kernels(self) -> None:
-        """Run packed windows in Inlaid's kernel from now on. The self-check first takes its reference without that."""
+        """Use Inlaid's attention and, on a GPU, faster norms and MLPs. The self-check takes its reference first."""
         use_varlen_attention(self._model)
         if self._device.type == "cuda":
             use_faster_layers(self._model)

@@ -21,7 +21,7 @@ MAX_TOLERANCE = 0.4  # Rows that are out of order, or those of another item, dif
 
 
 def check_tower(model: Model, tower: Tower, expanders: Sequence[Expander], *, with_text: bool) -> None:
-    """Take each reference from the tower as `transformers` made it, then give it Inlaid's attention, and compare."""
+    """Take each reference from the tower as `transformers` made it, then give it faster kernels, and compare."""
     references = [_reference(tower, expander) for expander in expanders]
     tower.use_faster_kernels()
     for expander, (expected, tolerance) in zip(expanders, references, strict=True):
