@@ -234,3 +234,22 @@ def test_a_floor_counts_quantised_layers_and_a_wide_head():
     blocks = {"hf_overrides": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}}
     sizes = [work.quantized(options).weight_bytes() for options in ({"quantization": "int4"}, blocks, {})]
     assert sizes == [700, 1200, 2200]
+
+
+@pytest.mark.parametrize(
+    ("options", "multiplies_fp8", "seconds"),
+    [
+        ({"quantization": "fp8"}, True, 1000 + 200 + 2000),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "fp8"}}}, True, 1000 + 200 + 4000),
+        ({"quantization": "fp8"}, False, 2000 + 200 + 4000),
+        ({"quantization": "int4"}, True, 2000 + 200 + 4000),
+    ],
+)
+def test_a_floor_counts_fp8_gemms_at_twice_the_rate(options, multiplies_fp8, seconds):
+    work = DecoderWork([LayerWork(params=1000)], lm_head_params=100).quantized(options, multiplies_fp8=multiplies_fp8)
+    assert work.roofline_time(Ceilings(1, 1e9), tower_flops=4000, prompt_len=1, output_len=1) == seconds
+
+
+def test_a_floor_counts_an_fp8_kv_cache_at_half_the_bytes():
+    work = DecoderWork([LayerWork(params=1000, q_size=8, kv_size=8)], lm_head_params=100)
+    assert work.quantized({"kv_cache_dtype": "fp8"}).cache_bytes(10, 5) == work.cache_bytes(10, 5) / 2 > 0

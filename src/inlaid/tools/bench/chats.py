@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from inlaid.kernels.fp8 import has_fp8_arithmetic
 from inlaid.layers.weights import random_std
 from inlaid.tools.bench import shapes
 from inlaid.tools.bench.chat_engines import Chat, describe_lmdeploy, inlaid_chat, lmdeploy_chat
@@ -22,6 +23,7 @@ from inlaid.tools.bench.compilations import describe_compilations, record_compil
 from inlaid.tools.bench.floor import WRONG_WORK, Ceilings, measure_ceilings, measure_sustained_flops, select_gpu
 from inlaid.tools.bench.gpu import SUBJECTS
 from inlaid.tools.bench.subjects import QwenVL
+from inlaid.tools.bench.work import DecoderWork
 from inlaid.tools.report import Figure, Report, rounded
 
 SCALE = Scale()
@@ -61,7 +63,8 @@ def run(shape: str, workloads: Sequence[str], num_runs: int, with_peer: bool, op
         else:
             options = {**options, "load_format": "dummy"}
         timings, compiled = _measure(inlaid_chat, subject.folder, options, workloads, num_runs, SCALE)
-        floors = [_floor(timing, subject, options, burst, sustained) for timing in timings]
+        work = subject.work()[0].quantized(options, multiplies_fp8=has_fp8_arithmetic(device))
+        floors = [_floor(timing, subject, work, burst, sustained) for timing in timings]
 
     figures = []
     for timing, floor in zip(timings, floors, strict=True):
@@ -95,8 +98,7 @@ def _measure(
         return [timing for name in workloads for timing in WORKLOADS[name](chat_workloads)], compiled
 
 
-def _floor(timing: Timing, subject: QwenVL, options: Mapping[str, Any], burst: Ceilings, sustained: Ceilings) -> float:
-    work = subject.work()[0].quantized(options)
+def _floor(timing: Timing, subject: QwenVL, work: DecoderWork, burst: Ceilings, sustained: Ceilings) -> float:
     lengths = timing.num_prompt_tokens, timing.num_output_tokens
     if timing.kind == "follow-up":
         return work.follow_up_time(burst)

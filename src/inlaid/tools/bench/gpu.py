@@ -13,6 +13,7 @@ import torch
 
 from inlaid.config import EngineConfig
 from inlaid.engine.inproc_client import InprocClient
+from inlaid.kernels.fp8 import has_fp8_arithmetic
 from inlaid.llm import LLM
 from inlaid.sampling_params import SamplingParams
 from inlaid.tools.bench.compilations import describe_compilations, record_compilations
@@ -41,7 +42,7 @@ FOLLOW_UP_QUESTION_LEN = 32
 DECODE_OUTPUT_LEN = 256
 PHOTOS_OUTPUT_LEN = 128
 SPREAD_OUTPUT_LEN = 32
-WARM_UP_REQUESTS = 64
+WARM_UP_REQUESTS = 16
 NO_TOWER = "text-decode, no tower"
 
 # `answer(files, max_tokens, question)` asks the question about each request's files, all in one batch.
@@ -63,21 +64,21 @@ def run(shape: str, workloads: Sequence[str], num_runs: int, options: Mapping[st
     mixed_figures = []
     with tempfile.TemporaryDirectory() as folder:
         subject = SUBJECTS[shape](Path(folder))
+        work, tower_flops = subject.work()
+        work = work.quantized(options, multiplies_fp8=has_fp8_arithmetic(device))
         with LLM(folder, **options) as llm:
             answer = _inlaid_answer(subject, llm)
             with record_compilations() as compiled:
                 inlaid_times = _measure(subject, answer, workloads, num_runs)
             spreads = _expert_spreads(subject, llm, workloads)
             if "mixed" in workloads and isinstance(subject, QwenVL):
-                mixed_figures.append(time_mixed(subject, llm, sustained, num_runs))
+                mixed_figures.append(time_mixed(subject, llm, work, sustained, num_runs))
             if "text-decode" in workloads:
                 inlaid_times["text-decode"] = _time_text_decode(llm, num_runs)
         if "text-decode" in workloads and subject.text_architecture:
             with LLM(folder, **options | {"architecture": subject.text_architecture}) as llm:
                 inlaid_times[NO_TOWER] = _time_text_decode(llm, num_runs)
 
-    work, tower_flops = subject.work()
-    work = work.quantized(options)
     prompt_len = subject.num_opening_tokens + len(QUESTION)
     follow_up_experts = spreads["follow-up"].mean() if "follow-up" in spreads else None
     photos_floor = work.roofline_time(

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from inlaid.async_llm import AsyncLLM
+from inlaid.kernels.fp8 import has_fp8_arithmetic
 from inlaid.llm import LLM
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.sampling_params import SamplingParams
@@ -22,7 +23,7 @@ from inlaid.tools.bench.compilations import describe_compilations, record_compil
 from inlaid.tools.bench.floor import WRONG_WORK, Ceilings, measure_ceilings, measure_sustained_flops, select_gpu
 from inlaid.tools.bench.photos import MixedRequest, Photos
 from inlaid.tools.bench.subjects import QwenVL
-from inlaid.tools.bench.work import llama_work
+from inlaid.tools.bench.work import DecoderWork, llama_work
 from inlaid.tools.report import Figure, Report
 
 NUM_REQUESTS = 256
@@ -32,11 +33,10 @@ NUM_LARGE_IMAGES = 24
 NUM_SENDERS = 4
 
 
-def time_mixed(subject: QwenVL, llm: LLM, sustained: Ceilings, num_runs: int) -> Figure:
+def time_mixed(subject: QwenVL, llm: LLM, work: DecoderWork, sustained: Ceilings, num_runs: int) -> Figure:
     """Time `mixed`. Every run has the same image sizes with new pixels, and the warm-up has other sizes."""
     rng = random.Random(0)
     photos = Photos(0)
-    work, _ = subject.work()
     warm_up_requests = [MixedRequest.sample(rng) for _ in range(8)]
     timed_requests = [MixedRequest.sample(rng) for _ in range(NUM_REQUESTS)]
 
@@ -66,7 +66,7 @@ def time_mixed(subject: QwenVL, llm: LLM, sustained: Ceilings, num_runs: int) ->
     flops = 0.0
     num_bytes = max(request.max_tokens for request in timed_requests) * work.weight_bytes()
     for request in timed_requests:
-        flops += sum(subject.image_work(*size).tower_flops for size in request.image_sizes)
+        flops += work.tower_flop_cost * sum(subject.image_work(*size).tower_flops for size in request.image_sizes)
         flops += work.flops(prompt_len(request), request.max_tokens)
         num_bytes += work.cache_bytes(prompt_len(request), request.max_tokens)
     floor = max(flops / sustained.flops_per_second, num_bytes / sustained.bytes_per_second) / NUM_REQUESTS
@@ -90,7 +90,7 @@ def run_text(num_runs: int, options: Mapping[str, Any]) -> Report:
 
     with tempfile.TemporaryDirectory() as folder:
         shapes.write_qwen3(Path(folder), shapes.QWEN3_8B, {"eos_token_id": 151645, "do_sample": False})
-        work = llama_work(Checkpoint(folder).config)
+        work = llama_work(Checkpoint(folder).config).quantized(options, multiplies_fp8=has_fp8_arithmetic(device))
         with LLM(folder, **{**options, "load_format": "dummy"}) as llm:
             times = [time_batch(llm) for _ in range(num_runs)]
     floor = NUM_REQUESTS * work.roofline_time(sustained, 0, TEXT_LEN, TEXT_LEN, batch_size=NUM_REQUESTS)

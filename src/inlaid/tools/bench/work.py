@@ -9,6 +9,7 @@ from inlaid.tools.bench.floor import Ceilings
 
 BYTES_PER_WEIGHT = 2
 BYTES_PER_STATE_VALUE = 4
+FP8_FLOP_COST = 0.5  # Tensor cores multiply FP8 at twice their rate for 16 bits.
 
 
 class LayerWork(NamedTuple):
@@ -42,17 +43,29 @@ class DecoderWork:
         self._lm_head_params = lm_head_params
         self._kv_itemsize = kv_itemsize
         self.bytes_per_layer_weight: float = BYTES_PER_WEIGHT  # The LM head is never quantised.
+        # These are the costs of a FLOP in the layers' GEMMs and in a tower, as multiples of one in 16 bits.
+        self._layer_flop_cost = 1.0
+        self.tower_flop_cost = 1.0
         # A step reads a sequence's whole state, and writes all of it back.
         self.state_bytes_per_step = 2 * BYTES_PER_STATE_VALUE * sum(layer.state_size for layer in layers)
 
-    def quantized(self, options: Mapping[str, Any]) -> "DecoderWork":
-        """Return the work with the layers' weights in the number format that the engine's options ask for."""
+    def quantized(self, options: Mapping[str, Any], *, multiplies_fp8: bool = False) -> "DecoderWork":
+        """Return the work with the weights and the KV cache in the number formats that the engine's options ask for.
+
+        `multiplies_fp8` says that the device has FP8 arithmetic.
+        """
         settings = (options.get("hf_overrides") or {}).get("quantization_config")
         rounding = stored_format("The shape", settings).rounding if settings else None
         rounding = ROUNDINGS.get(options.get("quantization") or "", rounding)
         work = copy.copy(self)
         if rounding:
             work.bytes_per_layer_weight = rounding.bits / 8
+        if rounding and rounding.bits == 8 and multiplies_fp8:
+            work._layer_flop_cost = FP8_FLOP_COST
+            if rounding.includes_towers:
+                work.tower_flop_cost = FP8_FLOP_COST
+        if options.get("kv_cache_dtype") == "fp8":
+            work._kv_itemsize = 1
         return work
 
     def weight_bytes(self, num_experts_read: float | None = None) -> float:
@@ -63,11 +76,12 @@ class DecoderWork:
         return self.bytes_per_layer_weight * layer_params + BYTES_PER_WEIGHT * self._lm_head_params
 
     def flops(self, prompt_len: int, output_len: int) -> float:
-        """Return the FLOPs of a whole request. All attention is counted as causal."""
+        """Return the FLOPs of a whole request, or their equivalent in 16 bits. All attention is counted as causal."""
         num_tokens = prompt_len + output_len - 1  # The last token is never fed back.
         total = 2.0 * self._lm_head_params * output_len
         for layer in self._layers:
-            total += num_tokens * (2 * (layer.params + layer.top_k * layer.expert_params) + layer.state_flops)
+            gemm_flops = 2 * (layer.params + layer.top_k * layer.expert_params)
+            total += num_tokens * (self._layer_flop_cost * gemm_flops + layer.state_flops)
             total += 4 * layer.q_size * layer.num_keys(0, num_tokens)
         return total
 
@@ -109,7 +123,8 @@ class DecoderWork:
 
         The batch reads the weights once for each output token.
         """
-        compute_time = (tower_flops + self.flops(prompt_len, output_len)) / ceilings.flops_per_second
+        flops = self.tower_flop_cost * tower_flops + self.flops(prompt_len, output_len)
+        compute_time = flops / ceilings.flops_per_second
         weight_bytes = output_len * self.weight_bytes(num_experts_read) / batch_size
         memory_time = (weight_bytes + self.cache_bytes(prompt_len, output_len)) / ceilings.bytes_per_second
         return max(compute_time, memory_time)
