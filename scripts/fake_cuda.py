@@ -26,7 +26,7 @@ REWRITES = {
     r"torch\.Generator\(device\)": "torch.Generator()",
 }
 HOST_VALUE = 5  # Whatever is copied from the device has this value, which is a valid token id.
-OPS_OF_ONE_DTYPE = ("linear", "mm", "addmm", "addmm_", "matmul", "index_copy_", "index_add_")
+OPS_OF_ONE_DTYPE = ("linear", "mm", "addmm", "addmm_", "_addmm_activation", "matmul", "index_copy_", "index_add_")
 
 
 class FakeGpu(TorchDispatchMode):

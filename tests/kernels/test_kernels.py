@@ -282,6 +282,17 @@ def test_products_in_a_graph_at_full_size(N, K, activation):
         assert_close(replay(), expected[:num_rows])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("M", "N", "K"), [(4096, 4304, 1152), (1, 4304, 1152), (37, 70, 90)])
+def test_a_towers_gelu_at_full_size(M, N, K, dtype):
+    x, weight, bias = random(M, K, dtype=dtype), random(N, K, dtype=dtype) / K**0.5, random(N, dtype=dtype)
+    product = prepare_linear(LinearWeights(weight, None, bias, "gelu_tanh"), dtype, in_decoder=False)
+    expected = linear_in_float64(x, weight, bias, "gelu_tanh")
+    assert_close(product(x), expected)
+    assert_close(GraphPool().capture(partial(product, x))(), expected)
+
+
 def test_each_row_is_quantised_to_its_own_scale(form):
     if DEVICE == "cpu" and backend.TRITON_DEVICES:
         pytest.skip("the interpreter rounds wrongly to FP8")

@@ -95,6 +95,9 @@ class _DeviceLinear:
         self._skinny_tilings = choose_skinny_tilings(matrix.weight) if in_decoder and not needs_triton else []
 
         weight, _, bias, activation = matrix
+        # cuBLAS's epilogue has this one activation. It rounds once less than `activate`, so its bits are other ones.
+        has_gelu_epilogue = activation == "gelu_tanh" and bias is not None and weight.is_cuda and dtype.itemsize == 2
+        self._uses_gelu_epilogue = has_gelu_epilogue and not is_deterministic
         signature = (
             weight.shape,
             weight.dtype,
@@ -133,6 +136,9 @@ class _DeviceLinear:
         tiling = self._tilings[bisect_left(M_BUCKETS, M)]
         if tiling:
             return gemm(kernel_input, matrix, self._out_dtype, tiling)
+        if self._uses_gelu_epilogue:
+            assert matrix.bias is not None
+            return torch._addmm_activation(matrix.bias, x, matrix.weight.T, use_gelu=True)
         return activate(F.linear(x, matrix.weight, matrix.bias), matrix.activation)
 
 
