@@ -1,11 +1,16 @@
 """Kernels compile side by side before their first launch. Triton's real compiler runs, for a GPU that isn't there."""
 
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from inlaid.kernels import compilation
 from tests.support.harness import ROOT
 
 PROGRAM = """
@@ -66,3 +71,29 @@ def test_kernels_compile_and_load_together_and_run_only_when_asked(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", PROGRAM], env=environment, cwd=ROOT / "src", check=True)
+
+
+LAUNCHER = """
+#include <Python.h>
+static PyObject *launch(PyObject *module, PyObject *arguments) { return PyLong_FromLong(NUMBER); }
+static PyMethodDef methods[] = {{"launch", launch, METH_VARARGS, ""}, {NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", NULL, -1, methods};
+PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&definition); }
+"""
+
+
+def test_each_kernel_keeps_its_own_launcher_when_others_are_loaded(tmp_path, monkeypatch):
+    """Kernels with the same arguments share a launcher's file, so a file is loaded many times, by many threads."""
+    pytest.importorskip("triton")
+    if not (shutil.which("gcc") and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        pytest.skip("needs gcc and Python's headers")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def load(number):
+        source = LAUNCHER.replace("NUMBER", str(number))
+        return compilation.triton.runtime.build.compile_module_from_src(source, "launcher")
+
+    numbers = [1, 2, 3] * 20
+    with ThreadPoolExecutor(3) as threads:
+        launchers = list(threads.map(load, numbers))
+    assert [launcher.launch() for launcher in launchers] == numbers

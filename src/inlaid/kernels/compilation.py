@@ -1,10 +1,12 @@
 """Triton compiles a kernel at its first launch, and so one at a time. With these contexts, a start uses every core."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from inlaid.host.machine import NUM_CORES
 
 try:
     import triton
+    import triton.runtime.build
 except ImportError:  # CPU builds of torch come without Triton.
     triton = None
 
@@ -62,6 +65,25 @@ def _loaded(compiled: Any) -> Any:
     compiled.run  # noqa: B018
     return compiled
 
+
+def _with_private_result(load_module: Callable[[str, str], Any]) -> Callable[[str, str], Any]:
+    """Make Triton's loader of C extensions safe for threads.
+
+    All its launchers have one module name, and when Python loads an extension again, it refills the module that has
+    the name. A thread could therefore take the launcher that another thread had just loaded for a different kernel.
+    """
+    lock = threading.Lock()
+
+    def load_copy(name: str, path: str) -> Any:
+        with lock:
+            return SimpleNamespace(**vars(load_module(name, path)))
+
+    return load_copy
+
+
+# The loader is private to Triton. Recent versions have one launcher for all kernels, and can do without this.
+if triton and hasattr(triton.runtime.build, "_load_module_from_path"):
+    triton.runtime.build._load_module_from_path = _with_private_result(triton.runtime.build._load_module_from_path)
 
 if triton:
 
