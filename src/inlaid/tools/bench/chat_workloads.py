@@ -135,17 +135,19 @@ class ChatWorkloads:
         return Timing(name, "follow-up", seconds, counts.num_prompt_tokens)
 
     def _time_steps(self, name: str, contexts: Sequence[Content], **settings: Any) -> Timing:
-        """Time a step as the difference between longer and shorter answers. Cached prompts all start at once."""
+        """Time a step as the difference between longer and shorter answers to cached prompts."""
         scale = self._scale
+        # A large batch takes a second or so to arrive, and more steps keep that time's noise small beside theirs.
+        num_steps = max(scale.timed_steps, len(contexts))
         _, counts = self._time(contexts, scale.untimed_steps, **settings)
         seconds = []
         for _ in range(self._num_runs):
             gc.collect()  # A full collection inside either run would add a millisecond to each step, or take one off.
             shorter, _ = self._time(contexts, scale.untimed_steps, **settings)
-            longer, _ = self._time(contexts, scale.untimed_steps + scale.timed_steps, **settings)
-            seconds.append((longer - shorter) / scale.timed_steps)
+            longer, _ = self._time(contexts, scale.untimed_steps + num_steps, **settings)
+            seconds.append((longer - shorter) / num_steps)
         prompt_len = counts.num_prompt_tokens + scale.untimed_steps - 1
-        return Timing(name, "step", seconds, prompt_len, 1 + scale.timed_steps, len(contexts))
+        return Timing(name, "step", seconds, prompt_len, 1 + num_steps, len(contexts))
 
     def _time_each(self, contents: Sequence[Content], *, is_cached: bool) -> tuple[list[float], Counts]:
         """Time each message's first token by itself. The first message only warms up."""
