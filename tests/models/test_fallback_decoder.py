@@ -95,7 +95,7 @@ def test_the_second_level_matches_transformers(model_type, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"deterministic": True},
+        {"deterministic": True, "device": "cpu"},
         {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
         pytest.param({"device": "cuda"}, marks=pytest.mark.gpu),
     ],
@@ -242,7 +242,12 @@ def test_what_we_lack_is_refused_with_the_reason(model_type, settings, cause, tm
 
 @pytest.mark.parametrize(
     "options",
-    [{"quantization": "fp8"}, {"enable_lora": True}, pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow)],
+    [
+        {"quantization": "fp8"},
+        {"enable_lora": True},
+        pytest.param({"tensor_parallel_size": 2, "device": "cpu"}, marks=pytest.mark.slow),
+        pytest.param({"deterministic": True}, marks=pytest.mark.gpu),
+    ],
 )
 def test_an_option_that_needs_a_native_decoder_is_refused_by_name(gemma2, options):
     with pytest.raises(ValueError, match=next(iter(options))):

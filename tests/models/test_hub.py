@@ -213,6 +213,7 @@ def test_child_processes_load_the_commit_that_the_front_end_found(hub, llama, tm
     hub.push(NAME, files_of(llama.folder), "v1")
     overrides = {"hf_overrides": {"rms_norm_eps": 0.5}}
     options = {"revision": "v1", "download_dir": tmp_path / "cache", "tensor_parallel_size": 2} | overrides
+    options["device"] = "cpu"  # A GPU machine may have only one.
     assert_same(answer(NAME, kind=Moving, **options), answer(llama, **overrides))
     assert not hub.cache.exists()
 

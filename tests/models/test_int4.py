@@ -90,7 +90,8 @@ def test_rows_that_a_family_reorders_stay_in_4_bits(ming, tmp_path):
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_5_moe"])
 def test_two_ranks(families, name, tmp_path):
     """A rank's 48 inputs of `o_proj` end inside a group."""
-    assert error_of(in_4_bits(families(name), tmp_path, "compressed"), tensor_parallel_size=2) < LIKE_REFERENCE
+    family = in_4_bits(families(name), tmp_path, "compressed")
+    assert error_of(family, device="cpu", tensor_parallel_size=2) < LIKE_REFERENCE
 
 
 @pytest.mark.parametrize("fault", ["order", "zero", "activation order"])

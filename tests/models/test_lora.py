@@ -13,6 +13,7 @@ import transformers
 from inlaid import InvalidRequest, LoRARequest
 from inlaid.layers.quantization.fp8 import fp8_rounding
 from inlaid.layers.quantization.registry import ROUNDINGS
+from inlaid.models import registry
 from inlaid.models.adapter_files import WEIGHTS_FILE, read_config
 from tests.support.adapters import (
     CONVOLUTIONS,
@@ -265,12 +266,14 @@ def test_a_merged_adapter_brings_its_tokenizer_and_may_untie_the_head(families, 
 
 
 @pytest.mark.slow_except("int4")
-@pytest.mark.parametrize("quantization", ["int4", "fp8 weights"])
+@pytest.mark.parametrize("quantization", ["int4", "fp8 weights", pytest.param("fp8", marks=pytest.mark.gpu)])
 def test_an_adapter_over_quantised_weights_matches_peft_over_the_weights_they_stand_for(
     llama, tmp_path, monkeypatch, quantization
 ):
     rounding = ROUNDINGS["int4"] if quantization == "int4" else fp8_rounding(32)
     monkeypatch.setitem(ROUNDINGS, "int4", rounding)
+    if quantization == "fp8 weights":  # As on Ampere, the activations stay wide, like the reference's.
+        monkeypatch.setattr(registry, "has_fp8_arithmetic", lambda _: False)
     rounded = replace(llama, model=copy.deepcopy(llama.model))
     layers = linear_layers(llama)
     for layer in layers:
@@ -280,5 +283,9 @@ def test_an_adapter_over_quantised_weights_matches_peft_over_the_weights_they_st
     prompt = llama.prompt("Over rounded weights")
     with small_llm(llama, **WITH_LORA, quantization="int4") as llm:
         outputs = generate_together(llm, [prompt] * 2, every_logprob(), lora_request=[adapter.request, None])
-    assert_each_matches([adapter.merged, rounded], outputs, prompt)
+    if quantization == "fp8":  # The activations are rounded too, so each answer can only be nearest its own model.
+        for output, own, other in zip(outputs, (adapter.merged, rounded), (rounded, adapter.merged), strict=True):
+            assert error_against_reference(own, output, prompt) < error_against_reference(other, output, prompt) / 2
+    else:
+        assert_each_matches([adapter.merged, rounded], outputs, prompt)
     assert error_against_reference(llama, outputs[1], prompt) > 10 * LIKE_REFERENCE

@@ -19,7 +19,6 @@ from inlaid.models import registry
 from inlaid.tools.verify.checks import verify
 from tests.support.harness import (
     LIKE_REFERENCE,
-    PHOTOS,
     ROOT,
     SMALL,
     Rig,
@@ -202,7 +201,7 @@ def test_another_process_finds_a_model_by_its_entry_point(llama, tmp_path):
     (info := tmp_path / "signals-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: signals\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[inlaid.models]\nSignals = signal_encoder:LlamaWithSignals\n")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, EXAMPLES, PHOTOS.parents[1])))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, EXAMPLES, *sys.path)))}
     command = [
         sys.executable,
         "-m",

@@ -67,7 +67,10 @@ GLM = Fix(
 )
 HYBRID = text(linear_num_key_heads=2, linear_num_value_heads=2, rope_parameters={"mrope_section": [6, 5, 5]})
 SMALL_TILES = {"size": {"longest_edge": 448}, "max_image_size": {"longest_edge": 224}}
-SMOL = Fix(config=vision(patch_size=16), processor={"image_seq_len": 49, **images(**SMALL_TILES)})
+SMOL = Fix(
+    config=vision(patch_size=16),
+    processor={"image_seq_len": 49, **images(**SMALL_TILES), "video_processor": SMALL_TILES},
+)
 NEXT = Fix(config=grids(224), processor=images(**grids(224)))
 LATENT = text(num_key_value_heads=2)
 GEMMA_ROLES = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
