@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -163,11 +164,29 @@ def test_stored_values_are_used_as_they_are(llama, kind, size, tmp_path):
         np.testing.assert_array_equal(kept.dequantize(), layer_weights[1].borrow(name, *shape))
 
 
+def with_unit_gains(gemma, folder):
+    """Return a tiny Gemma whose decoder's norms multiply by about 1, as the other families' do.
+
+    They add 1 to their weights, and at a gain of 2, FP8 activations move the output as much as another image does.
+    """
+    shutil.copytree(gemma.folder, folder)
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file)
+        for name, tensor in tensors.items():
+            if "language_model" in name and name.endswith("norm.weight"):
+                tensor -= 1
+            if name.endswith("patch_embedding.weight"):
+                tensor *= 4  # This gives the pixels more weight beside the tower's biases.
+        save_file(tensors, file, {"format": "pt"})
+    return replace(gemma, folder=folder, model=None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["blocks", "modelopt"])
 @pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_omni", "gemma3", "smolvlm"])
 def test_verify_has_a_reference_for_stored_fp8(families, name, kind, tmp_path):
-    save_in_fp8(families(name), tmp_path, kind)
+    family = with_unit_gains(families(name), tmp_path / "wide") if name == "gemma3" else families(name)
+    save_in_fp8(family, tmp_path, kind)
     checks = verify(
         str(tmp_path / "stored"), EngineConfig(**SMALL), with_reference=True, with_split=False, announce=print
     )

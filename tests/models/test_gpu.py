@@ -1,7 +1,10 @@
 """These tests check what only a GPU can show. The other tests also run on it, in float32, when there is one."""
 
 import gc
+import re
+import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import permutations
 
 import pytest
@@ -14,10 +17,11 @@ from inlaid.tools.bench.hybrids import Gemma4, LargeQwen35, Qwen35
 from inlaid.tools.bench.photos import Photos
 from inlaid.tools.bench.shapes import write_qwen2_5_vl_7b
 from inlaid.tools.bench.subjects import QwenVL
+from inlaid.tools.verify.reference import follow_meta
 from inlaid.tools.verify.samples import melody
 from tests.support.full_size import assert_error_is_within_twice_the_references, random_family, rms
 from tests.support.harness import Rig, assert_same, every_logprob, plain_rig, small_llm, table
-from tests.support.tiny import MARKERS, clip, picture, reference_logprobs
+from tests.support.tiny import EXPERTS, MARKERS, clip, picture, reference_logprobs
 
 pytestmark = pytest.mark.gpu
 
@@ -141,14 +145,32 @@ def test_a_launch_neither_waits_for_the_device_nor_compiles(families, name, mode
     assert compiled == []
 
 
+def with_every_expert(family, folder):
+    """Return the family with routers that choose all their experts.
+
+    At a near tie, rounding makes either engine choose another expert by chance. In a tiny model, one such token
+    outweighs all the other error. The tests in float32 and at full size check the choice itself.
+    """
+    config = (family.folder / "config.json").read_text()
+    config, count = re.subn(r'("num_experts_per_tok"|"top_k_experts"): \d+', rf"\1: {EXPERTS['num_experts']}", config)
+    if not count:
+        return family
+    shutil.copytree(family.folder, folder)
+    (folder / "config.json").write_text(config)
+    return replace(family, folder=folder, model=type(family.model).from_pretrained(folder, use_kernels=False))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_error_is_within_twice_the_references(family, dtype):
+def test_16_bit_error_is_within_twice_the_references(family, dtype, tmp_path):
     if family.name.startswith("gemma") and dtype == torch.float16:
         pytest.skip("Gemma refuses float16")
+    family = with_every_expert(family, tmp_path / "every")
     prompt = family.prompt("Look: ", picture(0, 140, 84), " What is it?")
     with small_llm(family, dtype=dtype) as llm:
         [output] = llm.generate(prompt, every_logprob(24))
-    rounded = type(family.model).from_pretrained(family.folder, dtype=dtype).cuda()
+    rounded = type(family.model).from_pretrained(family.folder, dtype=dtype, use_kernels=False).cuda()
+    if family.name == "mllama":
+        follow_meta(rounded, [2, 3])  # Otherwise it is another model than the float32 one, and its error is large.
     inputs, token_ids = family.reference_inputs(prompt), output.outputs[0].token_ids
     exact = reference_logprobs(family.model, inputs, token_ids)
     assert rms(table(output) - exact) <= 2 * rms(reference_logprobs(rounded, inputs, token_ids) - exact)
