@@ -155,7 +155,7 @@ def launch_everything(dtype, in_fp8):
     sample_tokens(scores, None)
     set_score_thresholds(scores, indices, torch.zeros(1, 4))
     search_score_thresholds(scores, indices, torch.zeros(1, 4))
-    apply_bitmasks(scores, indices, zeros(1, 152064 // 32, dtype=torch.int32))
+    apply_bitmasks(scores, zeros(1, 2, dtype=torch.int64), zeros(1, 152064 // 32, dtype=torch.int32))
     top_logprobs(scores.to(dtype), indices, 5)
     resize_bicubic(zeros(5, 5, 3, dtype=torch.uint8), 7, 7)
 

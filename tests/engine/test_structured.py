@@ -126,6 +126,19 @@ def test_a_deep_grammar_is_served_or_refused_and_never_overflows_the_stack(llama
         assert output.finished
 
 
+def test_requests_at_different_places_in_one_grammar_keep_their_own_masks(llama):
+    """The masks that allow only "A" and only "a" have the same sum, since their ids are 32 apart."""
+    [upper, lower] = llama.tokenizer.encode("Aa", add_special_tokens=False)
+    assert lower - upper == 32
+    params = {"structured_outputs": {"regex": "([0-4]a|[5-9]A){30}"}, "ignore_eos": False}
+    jobs = [(llama.prompt("Go"), every_logprob(20, seed=seed, **params)) for seed in range(12)]
+    rig, plain = Rig(llama, max_num_seqs=12), plain_rig(llama)
+    requests = [rig.add(*job) for job in jobs]
+    rig.finish()
+    for job, request in zip(jobs, requests, strict=True):
+        assert_same(rig.output(request), plain.run(*job))
+
+
 def test_greedy_takes_the_best_token_that_is_allowed(llama):
     output = plain_rig(llama).run("Go", every_logprob(1, temperature=0, structured_outputs={"regex": "[a-z]"}))
     letters = llama.tokenizer.convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))

@@ -95,12 +95,12 @@ def test_logprobs_do_not_depend_on_how_many_another_request_lists(form):
 
 
 def test_bitmasks_forbid_tokens_in_their_own_rows(form):
-    scores = random(3, VOCAB_SIZE)
+    scores = random(4, VOCAB_SIZE)
     scores[:, :64] = -torch.inf
     is_allowed = np.random.default_rng(0).random((2, VOCAB_SIZE + 28)) < 0.5
     bitmasks = torch.from_numpy(np.packbits(is_allowed, 1, bitorder="little").view(np.int32)).to(DEVICE)
     expected = scores.clone()
     allowed = torch.from_numpy(is_allowed[:, :VOCAB_SIZE]).to(DEVICE)
-    expected[[2, 0]] = torch.where(allowed, scores[[2, 0]].clamp(min=MIN_SCORE), -torch.inf)
-    apply_bitmasks(scores, torch.tensor([2, 0], device=DEVICE), bitmasks)
+    expected[[2, 0, 3]] = torch.where(allowed[[1, 0, 1]], scores[[2, 0, 3]].clamp(min=MIN_SCORE), -torch.inf)
+    apply_bitmasks(scores, torch.tensor([[2, 1], [0, 0], [3, 1]], device=DEVICE), bitmasks)
     assert torch.equal(scores, expected)

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -12,7 +12,7 @@ from inlaid.config import EngineConfig
 from inlaid.core.detokenizer import Detokenizer, Vocabulary
 from inlaid.core.request import Request
 from inlaid.core.speculation import speculation_of
-from inlaid.core.step import Chunk, ChunkResult, EngineOutput, EngineStats, Step
+from inlaid.core.step import ChunkResult, EngineOutput, EngineStats, Step
 from inlaid.core.structured_output import GrammarMatcher
 from inlaid.core.token_filter import NOTHING_ALLOWED
 from inlaid.engine.base import EngineCoreBase
@@ -59,7 +59,6 @@ class EngineCore(EngineCoreBase):
         )
         self.vocabulary = Vocabulary(checkpoint.tokenizer)
         self.grammars = GrammarPool(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.eos_ids, self._wake_client)
-        self._num_mask_words = -(-checkpoint.vocab_size // 32)
         self.overlap = self.device.type == "cuda"  # A CPU has finished a step by the time it has launched it.
         self._detokenizers: dict[int, Detokenizer] = {}  # Every unfinished request has one.
         self._in_flight: LaunchedStep | None = None
@@ -151,15 +150,19 @@ class EngineCore(EngineCoreBase):
 
         A request whose mask is late keeps its last hidden state, and samples from that once the mask has come.
         """
-        for chunk, _, matcher in self._constrained_chunks(launched):
-            if chunk.draft_ids:
-                self.grammars.ask_for_draft_masks(chunk.request_id, matcher, chunk.draft_ids)
-        engine_outputs = self._update_from_grammars([matcher for _, _, matcher in self._constrained_chunks(launched)])
+        matchers = {}
+        for chunk in launched.chunks:
+            request = self.scheduler.find(chunk.request_id) if chunk.samples else None
+            if request and request.grammar_matcher:
+                matchers[request.id] = request.grammar_matcher
+                if chunk.draft_ids:
+                    self.grammars.ask_for_draft_masks(request.id, request.grammar_matcher, chunk.draft_ids)
+        engine_outputs = self._update_from_grammars(list(matchers.values()))
         late_ids = set()
-        for chunk, _, matcher in self._constrained_chunks(launched):
-            if matcher.num_unanswered:
+        for request_id, matcher in matchers.items():
+            if matcher.num_unanswered and self.scheduler.find(request_id):
                 matcher.is_slow = True
-                late_ids.add(chunk.request_id)
+                late_ids.add(request_id)
         if late_ids:
             for request_id, hidden_state in launched.skip_samples(late_ids).items():
                 request = self.scheduler.find(request_id)
@@ -175,18 +178,10 @@ class EngineCore(EngineCoreBase):
                 refusal = EngineOutput(request.id, finish_reason="invalid", error=NOTHING_ALLOWED)
                 engine_outputs.append(self._finish(request, refusal))
                 continue
-            # A grammar's masks also cover the tokenizer's ids that lie past the model's.
-            masks.update(zip(sample_indices, (mask[: self._num_mask_words] for mask in chunk_masks), strict=False))
+            masks.update(zip(sample_indices, chunk_masks, strict=False))
             launched.max_accepted[request.id] = len(chunk_masks) - 1
-        self.runner.sample(launched, (list(masks), np.stack(list(masks.values()))) if masks else None)
+        self.runner.sample(launched, masks)
         return engine_outputs
-
-    def _constrained_chunks(self, launched: LaunchedStep) -> Iterator[tuple[Chunk, range, GrammarMatcher]]:
-        """Yield each chunk that samples under a grammar, with its samples' indices, unless its request has ended."""
-        for chunk, sample_indices in launched.samples_by_chunk():
-            request = self.scheduler.find(chunk.request_id)
-            if request and request.grammar_matcher:
-                yield chunk, sample_indices, request.grammar_matcher
 
     def _update_from_grammars(self, wanted: Sequence[GrammarMatcher] = ()) -> list[EngineOutput]:
         """Take in the masks that have come, and end the requests whose grammars are complete or have failed."""

@@ -193,11 +193,11 @@ class GrammarPool:
             return list(grammar.matchers)
 
         grammar.num_unanswered -= 1
-        masks = np.frombuffer(reply.masks, np.int32).reshape(len(result.matcher_ids), -1)
+        masks = [np.frombuffer(mask, np.int32) for mask in reply.masks]
         for index, request_id in enumerate(result.matcher_ids):
             if matcher := grammar.matchers.get(request_id):
                 matcher.num_unanswered -= 1
-                matcher.mask = masks[index]
+                matcher.mask = masks[reply.mask_indices[index]]
                 matcher.is_complete = reply.is_complete[index]
                 matcher.is_slow = result.seconds > self.mask_wait_seconds
                 if request_id in reply.forced_ids and not matcher.num_unanswered and matcher.starts_after is None:

@@ -50,11 +50,12 @@ class MaskRequest(msgspec.Struct):
 
 
 class MaskReply(msgspec.Struct):
-    """Each list has an entry for each matcher of the `MaskRequest`, in order."""
+    """The first three lists have an entry for each matcher of the `MaskRequest`, in order."""
 
     errors: list[str]
     is_complete: list[bool]
-    masks: bytes  # int32 [matchers, vocabulary / 32], with a bit set for each token that is allowed
+    mask_indices: list[int]  # into `masks`
+    masks: list[bytes]  # Each is int32 [vocabulary / 32], with a bit set for each token that is allowed.
     forced_ids: dict[int, list[int]] = {}  # These two are by matcher id, for those that speculate.
     draft_masks: dict[int, list[bytes]] = {}
 
@@ -91,6 +92,7 @@ def _serve_grammar(vocabulary: LLTokenizer, vocab_size: int, max_bytes: int, con
 
     matchers: dict[int, LLMatcher] = {}
     executor = None
+    buffer = allocate_token_bitmask(1, vocab_size)  # New memory in each step would cost more than the masks do.
     while True:
         request = msgspec.msgpack.decode(connection.recv_bytes(), type=MaskRequest)
         for matcher_id in request.finished_ids:
@@ -104,9 +106,11 @@ def _serve_grammar(vocabulary: LLTokenizer, vocab_size: int, max_bytes: int, con
         is_complete = [matcher.is_stopped() for matcher in batch]
         if executor is None and len(batch) >= MIN_PARALLEL_MASKS:
             executor = LLExecutor(min(MAX_MASK_THREADS, NUM_CORES))
-        masks = _compute_masks(batch, vocab_size, executor)
+        if len(buffer) < len(batch):
+            buffer = allocate_token_bitmask(len(batch), vocab_size)
+        masks = _fill_masks(batch, buffer[: len(batch)], executor)
         errors = [matcher.get_error().partition("\n")[0] for matcher in batch]
-        reply = MaskReply(errors, is_complete, masks.tobytes())
+        reply = MaskReply(errors, is_complete, *_distinct_masks(masks))
         for matcher_id, draft_ids in request.drafts.items():
             reply.forced_ids[matcher_id] = matchers[matcher_id].compute_ff_tokens()[:MAX_FORCED_TOKENS]
             reply.draft_masks[matcher_id] = _masks_after_drafts(matchers[matcher_id], draft_ids, vocab_size)
@@ -133,21 +137,38 @@ def _masks_after_drafts(matcher: LLMatcher, draft_ids: list[int], vocab_size: in
     for draft_id in draft_ids:
         if not probe.consume_token(draft_id) or probe.is_stopped():
             break
-        mask = _compute_masks([probe], vocab_size, None)
+        mask = _fill_masks([probe], allocate_token_bitmask(1, vocab_size), None)
         if probe.is_error():
             break
         masks.append(mask.tobytes())
     return masks
 
 
-def _compute_masks(matchers: list[LLMatcher], vocab_size: int, executor: Any) -> np.ndarray:
-    masks = allocate_token_bitmask(len(matchers), vocab_size)
+def _fill_masks(matchers: list[LLMatcher], masks: np.ndarray, executor: Any) -> np.ndarray:
     if len(matchers) >= MIN_PARALLEL_MASKS:
         fill_next_token_bitmask_par(executor, [(matcher, index) for index, matcher in enumerate(matchers)], masks)
     else:
         for index, matcher in enumerate(matchers):
             fill_next_token_bitmask(matcher, masks, index)
     return masks
+
+
+def _distinct_masks(masks: np.ndarray) -> tuple[list[int], list[bytes]]:
+    """Return each mask's index in a list that has few repeats, and that list.
+
+    Requests at the same kind of place, such as inside a string, have equal masks. Moving a mask to the device takes
+    longer than computing it, so it goes only once.
+    """
+    distinct: list[bytes] = []
+    indices = []
+    index_by_sum: dict[int, int] = {}  # A sum takes a tenth of a hash's time.
+    for mask, total in zip(masks, masks.sum(1, dtype=np.int32).tolist(), strict=True):
+        content = mask.tobytes()
+        if total not in index_by_sum or distinct[index_by_sum[total]] != content:
+            index_by_sum[total] = len(distinct)
+            distinct.append(content)
+        indices.append(index_by_sum[total])
+    return indices, distinct
 
 
 def _with_plain_tags(tokenizer_json: str) -> str:

@@ -1,6 +1,6 @@
 """The model runner launches steps. Nothing here waits for the device until a step's results are asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from inlaid.runner.head_drafts import HeadDrafts
 from inlaid.runner.launched_step import LaunchedStep
 from inlaid.runner.logprobs import SLICE_ROWS, PendingLogprobs, compute_logprobs
 from inlaid.runner.pooler import Pooler
-from inlaid.runner.sampler import GrammarMasks, Sampler
+from inlaid.runner.sampler import SampleMasks, Sampler
 
 
 class ModelRunner:
@@ -85,11 +85,14 @@ class ModelRunner:
             launched.hidden_states = hidden_states[selection]
             launched.logits = self._logits(launched.hidden_states)
         if not launched.awaits_masks:
-            self.sample(launched, None)
+            self.sample(launched, {})
         return launched
 
-    def sample(self, launched: LaunchedStep, masks: GrammarMasks | None) -> None:
-        """Sample from a launched step's logits, and start to copy its results to the host."""
+    def sample(self, launched: LaunchedStep, masks: Mapping[int, np.ndarray]) -> None:
+        """Sample from a launched step's logits, and start to copy its results to the host.
+
+        `masks` has the bitmask of each sample that may take only some tokens, by the sample's index.
+        """
         logits = launched.logits
         launched.logits = None
         launched.hidden_states = None
@@ -97,7 +100,8 @@ class ModelRunner:
             chunks = [chunk for chunk in launched.chunks if chunk.samples]
             if launched.has_drafts:
                 chunks = self.sampler.expand_drafts(chunks)
-            token_ids = self.sampler.sample(logits, chunks, masks)
+            sample_masks = SampleMasks.of(masks, self.model.vocab_size) if masks else None
+            token_ids = self.sampler.sample(logits, chunks, sample_masks)
             launched.token_ids = token_ids.to("cpu", non_blocking=True)
             launched.logprobs = self._sample_logprobs(chunks, logits, token_ids)
         if self.device.type == "cuda":

@@ -1,8 +1,9 @@
 """The sampler never waits for the device, because each request's token history is kept there, in its request slot."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from inlaid.core.sampling import LOGIT_BIAS_ENTRY
 from inlaid.core.speculation import MAX_STEP_DRAFTS
 from inlaid.core.step import Chunk, NewRequestData
-from inlaid.kernels.backend import stage, to_device, uses_triton
+from inlaid.kernels.backend import cdiv, stage, to_device, uses_triton
 from inlaid.kernels.sampling.bitmask import apply_bitmasks
 from inlaid.kernels.sampling.penalties import ENDS_OUTPUT, GENERATED_ONCE, IN_PROMPT, SETTINGS, adjust_logits
 from inlaid.kernels.sampling.sample import sample_tokens, splitmix64
@@ -33,8 +34,21 @@ MAX_UNSLICED_TOP_K = 1024
 # A search takes about as long for a whole batch as for one sample, and a sort is faster for only a few.
 MIN_SEARCHED_SAMPLES = 8
 
-# The indices of the samples that have a grammar, and their bitmasks of allowed tokens: int32 [those, vocabulary / 32].
-GrammarMasks = tuple[Sequence[int], np.ndarray]
+
+class SampleMasks(NamedTuple):
+    """These masks say which tokens some of a step's samples may take."""
+
+    pairs: np.ndarray  # [masked samples, 2]: a sample's index, and its row of `bitmasks`
+    bitmasks: np.ndarray  # int32 [masks, vocabulary / 32]
+
+    @classmethod
+    def of(cls, masks: Mapping[int, np.ndarray], vocab_size: int) -> "SampleMasks":
+        """Pack masks that are given by sample index. Samples that have the same array share a row."""
+        distinct = {id(mask): mask for mask in masks.values()}
+        row_by_id = {mask_id: row for row, mask_id in enumerate(distinct)}
+        pairs = np.array([(index, row_by_id[id(mask)]) for index, mask in masks.items()])
+        num_words = cdiv(vocab_size, 32)  # A grammar's masks also cover the tokenizer's ids that lie past the model's.
+        return cls(pairs, np.stack([mask[:num_words] for mask in distinct.values()]))
 
 
 class Sampler:
@@ -159,7 +173,7 @@ class Sampler:
             device_indices = self._to_device(rows * self._vocab_size + np.array(chunk.draft_ids)[drafts])
             history.view(-1).index_add_(0, device_indices, self._history_increments[:1].expand(len(rows)))
 
-    def sample(self, logits: Tensor, chunks: Sequence[Chunk], masks: GrammarMasks | None) -> Tensor:
+    def sample(self, logits: Tensor, chunks: Sequence[Chunk], masks: SampleMasks | None) -> Tensor:
         """Sample each chunk's next token from `logits`, [chunks, vocabulary].
 
         Returns int32 [chunks] on the device, which is valid until the next call.
@@ -186,8 +200,7 @@ class Sampler:
         for index in suppressing:
             scores[index].index_fill_(0, self._to_device(np.array(chunks[index].sampling.never_first)), -torch.inf)
         if masks is not None:
-            sample_indices, bitmasks = masks
-            apply_bitmasks(scores, self._to_device(np.array(sample_indices)), self._to_device(bitmasks))
+            apply_bitmasks(scores, self._to_device(masks.pairs), self._to_device(masks.bitmasks))
         if len(truncated):
             self._apply_top_k_top_p(scores, truncated, top_k, settings[:, TOP_K:])
         needs_noise_keys = uses_triton(self._device) or self._is_random[request_slots].any()

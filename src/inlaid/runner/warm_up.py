@@ -271,7 +271,7 @@ def _dummy_run(runner: ModelRunner, sampling: ResolvedSampling, lengths: Sequenc
     launched = runner.launch(Step(chunks, new_requests))
     if sampling.token_filter:
         samples = range(len(chunks) * (1 + num_drafts))
-        runner.sample(launched, (samples, np.stack(sampling.token_filter.masks((), (), None) * len(samples))))
+        runner.sample(launched, {index: sampling.token_filter.masks((), (), None)[0] for index in samples})
     launched.results()
 
 
