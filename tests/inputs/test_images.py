@@ -366,12 +366,48 @@ def test_http_urls(monkeypatch):
 
 @pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
 def test_resizing_in_bands_is_pillows_to_the_bit(monkeypatch, resample):
+    monkeypatch.setattr(resize.bicubic, "library", lambda: None)
     monkeypatch.setattr(resize, "NUM_BANDS", 5)
     monkeypatch.setattr(resize, "MIN_BANDED_SIDE", 5)
     rng = np.random.default_rng(0)
     for height, width, *size in [*rng.integers(5, 300, (400, 4)).tolist(), (50, 60, 60, 70), (50, 60, 70, 50)]:
         image = Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8))
         assert resize.resize(image, tuple(size), resample) == image.resize(size, resample)
+
+
+@pytest.mark.parametrize("max_band_pixels", [2**21, 1000])
+def test_the_bicubic_kernel_is_pillows_to_the_bit(monkeypatch, max_band_pixels):
+    """Pixels of only 0 and 255 make the filter overshoot at both ends."""
+    if resize.bicubic.library() is None:
+        pytest.skip("There is no C compiler.")
+    monkeypatch.setattr(resize.bicubic, "MAX_BAND_PIXELS", max_band_pixels)
+    rng = np.random.default_rng(0)
+    small, larger = rng.integers(1, 20, (200, 4)).tolist(), rng.integers(1, 300, (200, 4)).tolist()
+    for index, (height, width, *size) in enumerate([*small, *larger, (50, 60, 60, 70), (50, 60, 70, 50)]):
+        levels = np.arange(0, 256, 1 if index % 2 else 255, dtype=np.uint8)
+        image = Image.fromarray(rng.choice(levels, (height, width, 3)))
+        rows_first = image.resize((size[0], height), Image.Resampling.BICUBIC).resize(size, Image.Resampling.BICUBIC)
+        assert resize.bicubic.resize(image, tuple(size), resize._workers) == rows_first
+
+
+def test_an_image_that_borrows_its_pixels_is_resized():
+    borrower = Image.fromarrow(PICTURE, "RGB", PICTURE.size)
+    assert resize.resize(borrower, (20, 20), Image.Resampling.BICUBIC).tobytes() == PICTURE.resize((20, 20)).tobytes()
+
+
+@pytest.mark.parametrize("allocator", [{}, {"alignment": 128}, {"block_size": 2**16}], ids=str)
+@pytest.mark.parametrize("old_size", [(1921, 1080), (3001, 2000)], ids=str)
+def test_a_large_image_is_resized_as_pillow_does_however_its_pixels_are_stored(old_size, allocator):
+    defaults = {name: getattr(Image.core, f"get_{name}")() for name in allocator}
+    try:
+        for name, value in allocator.items():
+            getattr(Image.core, f"set_{name}")(value)
+        image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*old_size[::-1], 3), np.uint8))
+        expected = image.resize((560, 308), Image.Resampling.BICUBIC)
+        assert resize.resize(image, (560, 308), Image.Resampling.BICUBIC) == expected
+    finally:
+        for name, value in defaults.items():
+            getattr(Image.core, f"set_{name}")(value)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ from inlaid.inputs.prompt_parser import PROMPT_KEYS, Part, PromptParser
 from inlaid.inputs.span_details import span_details
 from inlaid.inputs.text_work import TextWork, measure_chat, measure_prompt
 from inlaid.inputs.tokenizer import PromptTokenizer
+from inlaid.kernels.cpu import resize
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.identity import identify
 from inlaid.models.processing import MultiModalProcessor
@@ -75,6 +76,8 @@ class InputProcessor:
         self._text_work = TextWork(self._tokenizer, self._limits)
         self._access = access
         self._chat_template = self.make_chat_template(TemplateProbe(checkpoint.tokenizer, checkpoint.chat_template))
+        if mm_processors:
+            resize.library()  # No request should wait for the compiler.
 
     def make_chat_template(self, probe: TemplateProbe, kind: type[ChatTemplate] = ChatTemplate) -> ChatTemplate:
         """Return a template for `from_chat`, which may be another than the model's own."""

@@ -26,7 +26,7 @@ def resize_bicubic(image: Tensor, height: int, width: int) -> Tensor:
         old_length = image.shape[axis]
         if new_length == old_length:
             continue
-        taps = to_device(_filter_taps(old_length, new_length), image.device)
+        taps = to_device(filter_taps(old_length, new_length), image.device)
         num_taps = len(taps) - 1
         out = image.new_empty((*image.shape[:axis], new_length, *image.shape[axis + 1 :]))
         grid = (cdiv(out.numel(), BLOCK),)
@@ -37,8 +37,8 @@ def resize_bicubic(image: Tensor, height: int, width: int) -> Tensor:
     return image
 
 
-@lru_cache(maxsize=256)
-def _filter_taps(old_length: int, new_length: int) -> np.ndarray:
+@lru_cache(maxsize=64)
+def filter_taps(old_length: int, new_length: int) -> np.ndarray:
     """Return the filter for one axis, as int32 [1 + taps, new_length].
 
     Each new pixel's column holds the first old pixel that it reads, and then the weights of the pixels that it reads.

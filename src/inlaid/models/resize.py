@@ -1,4 +1,4 @@
-"""This module spreads Pillow's resize over several cores, with the same result bit for bit."""
+"""This module resizes as Pillow does, bit for bit, but with a faster kernel or on several cores."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from inlaid.host.machine import NUM_CORES
+from inlaid.kernels.cpu import resize as bicubic
 
 NUM_BANDS = min(6, NUM_CORES // 2 + 1)
 MIN_BANDED_SIDE = 512
@@ -34,8 +35,11 @@ def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Im
     width, height = size
     if image.size == size:
         return image
-    is_worth_banding = min(*image.size, *size) >= MIN_BANDED_SIDE and image.width * image.height <= MAX_BANDED_PIXELS
-    if NUM_BANDS < 2 or not is_worth_banding or not resizes_rows_first(image.size, size):
+    if image.width * image.height > MAX_BANDED_PIXELS or not resizes_rows_first(image.size, size):
+        return image.resize(size, resample)
+    if resample == Image.Resampling.BICUBIC and bicubic.can_resize(image, size):
+        return bicubic.resize(image, size, _workers)
+    if NUM_BANDS < 2 or min(*image.size, *size) < MIN_BANDED_SIDE:
         return image.resize(size, resample)
     halfway = Image.new(image.mode, (width, image.height), None)
     resized = Image.new(image.mode, size, None)

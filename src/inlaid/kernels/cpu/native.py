@@ -1,4 +1,4 @@
-"""This module compiles native.c on first use. Without a C compiler that has OpenMP, a CPU runs the PyTorch forms."""
+"""This module compiles C kernels on first use. Without a C compiler that has OpenMP, a CPU runs the PyTorch forms."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from torch import Tensor
 from inlaid.host.machine import cache_folder
 
 SOURCE = Path(__file__).with_name("native.c")
-FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC")
+FLAGS = ("-O3", "-march=native", "-fPIC")
+KERNEL_FLAGS = ("-ffp-contract=fast", "-fopenmp")
 CHECKSUM_BYTES = 32
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 # Each function of native.c has a letter from `TYPES` for each of its arguments.
@@ -48,20 +50,25 @@ def address(tensor: Tensor | None) -> int | None:
 @cache
 def library() -> Any:
     """Return native.c as a loaded library, or None if it can't be compiled."""
+    return load_library(SOURCE, SIGNATURES, KERNEL_FLAGS)
+
+
+def load_library(source: Path, signatures: Mapping[str, str], flags: Sequence[str]) -> Any:
+    """Return a C file of this folder as a loaded library, or None if it can't be compiled."""
     try:
         with _lock:
-            loaded = _load([*shlex.split(os.environ.get("CC") or "cc"), *FLAGS])
+            loaded = _load([*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *flags], source)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        logging.getLogger("inlaid").info("The CPU's kernels can't be compiled, so PyTorch's will run: %s", error)
+        logging.getLogger("inlaid").info("%s can't be compiled, so slower code will run: %s", source.name, error)
         return None
-    for name, letters in SIGNATURES.items():
+    for name, letters in signatures.items():
         function = getattr(loaded, name)
         function.argtypes = [TYPES[letter] for letter in letters]
         function.restype = ctypes.c_int64
     return loaded
 
 
-def _load(compiler: list[str]) -> ctypes.CDLL:
+def _load(compiler: list[str], source: Path) -> ctypes.CDLL:
     """Load the library from the cache folder, or else compile it and keep it there if the folder is writable."""
 
     def run_compiler(*arguments: str | Path) -> bytes:
@@ -70,8 +77,8 @@ def _load(compiler: list[str]) -> ctypes.CDLL:
     # Machines may share a home folder, so the name covers the predefined macros, which identify the compiler and this
     # processor's instructions.
     macros = sorted(run_compiler("-dM", "-E", "-x", "c", "-").splitlines())
-    sources = [path.read_bytes() for path in sorted(SOURCE.parent.glob("*.c"))]
-    digest = hashlib.sha256(repr((compiler, macros, sources)).encode()).hexdigest()
+    sources = [path.read_bytes() for path in sorted(source.parent.glob("*.c"))]
+    digest = hashlib.sha256(repr((compiler, macros, source.name, sources)).encode()).hexdigest()
     name = f"kernels-{digest[:16]}-checked.so"
     folder = None
     with contextlib.suppress(OSError, RuntimeError):  # The library isn't there yet, or there is no cache folder.
@@ -82,7 +89,7 @@ def _load(compiler: list[str]) -> ctypes.CDLL:
     writable_folder = folder if folder and os.access(folder, os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=writable_folder) as build_folder:
         path = Path(build_folder, name)
-        run_compiler("-shared", SOURCE, "-o", path, "-lm")
+        run_compiler("-shared", source, "-o", path, "-lm")
         content = path.read_bytes()
         path.write_bytes(content + hashlib.sha256(content).digest())  # The loader ignores what follows a library.
         if writable_folder:
