@@ -48,10 +48,11 @@ def filter_taps(old_length: int, new_length: int) -> np.ndarray:
     centres = (np.arange(new_length) + 0.5) * scale
     first_pixels = np.maximum(centres - 2 * filter_scale + 0.5, 0).astype(np.int64)
     old_pixels = first_pixels + np.arange(math.ceil(4 * filter_scale) + 1)[:, None]
-    x = np.abs(old_pixels - centres + 0.5) / filter_scale
-    weights = np.where(x < 1, 1.5 * x**3 - 2.5 * x**2 + 1, -0.5 * x**3 + 2.5 * x**2 - 4 * x + 2)
+    # This is Pillow's order of operations, since another would round a few weights the other way.
+    x = np.abs((old_pixels - centres + 0.5) * (1 / filter_scale))
+    weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
     weights *= (x < 2) & (old_pixels < old_length)
-    weights *= 2**FRACTION_BITS / weights.sum(0)
+    weights = weights / weights.cumsum(0)[-1] * 2**FRACTION_BITS  # Unlike `sum`, `cumsum` adds in order.
     return np.vstack((first_pixels, weights + np.copysign(0.5, weights))).astype(np.int32)
 
 
