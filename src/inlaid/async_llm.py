@@ -7,7 +7,6 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -25,6 +24,7 @@ from inlaid.frontend.reply_memory import ReplyMemory, output_bytes
 from inlaid.frontend.request import FrontendRequest
 from inlaid.frontend.speech_job import SpeechOptions
 from inlaid.frontend.transcriber import join_transcriptions
+from inlaid.host.shared_threads import SharedThreads
 from inlaid.inputs.data import ChatInput, PoolingInput, PoolingOptions, PromptInput
 from inlaid.inputs.snapshot import snapshot
 from inlaid.lora_request import LoRARequest
@@ -36,7 +36,7 @@ MAX_INLINE_BYTES = 2**16  # Up to this much output is processed on the event loo
 MAX_SLICE_BYTES = 2**19  # More is processed on a thread, this much at a time, so that large replies take turns.
 MAX_PROCESSING = 2  # of one group's prompts at a time, since each input thread competes with the loop for the GIL
 
-output_thread = ThreadPoolExecutor(1, thread_name_prefix="inlaid-output")  # More would only compete for the GIL.
+output_thread = SharedThreads(1, "inlaid-output")  # More would only compete for the GIL.
 
 
 @dataclass

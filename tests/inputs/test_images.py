@@ -2,6 +2,7 @@
 
 import base64
 import io
+import multiprocessing
 import struct
 import threading
 import zlib
@@ -388,6 +389,19 @@ def test_the_bicubic_kernel_is_pillows_to_the_bit(monkeypatch, max_band_pixels):
         image = Image.fromarray(rng.choice(levels, (height, width, 3)))
         rows_first = image.resize((size[0], height), Image.Resampling.BICUBIC).resize(size, Image.Resampling.BICUBIC)
         assert resize.bicubic.resize(image, tuple(size), resize._workers) == rows_first
+
+
+def test_a_weight_near_a_tie_is_rounded_as_pillow_rounds_it():
+    image = Image.fromarray(np.random.default_rng(2).integers(0, 256, (1024, 1459, 3), np.uint8))
+    assert resize.resize(image, (544, 1024), Image.Resampling.BICUBIC) == image.resize((544, 1024))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_process_resizes_on_threads_of_its_own():
+    arguments = PICTURE.resize((2500, 1200)), (1024, 560), Image.Resampling.BICUBIC
+    expected = resize.resize(*arguments)
+    with multiprocessing.get_context("fork").Pool(1) as child:
+        assert child.apply_async(resize.resize, arguments).get(30) == expected
 
 
 def test_an_image_that_borrows_its_pixels_is_resized():

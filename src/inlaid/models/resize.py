@@ -1,12 +1,12 @@
 """This module resizes as Pillow does, bit for bit, but with a faster kernel or on several cores."""
 
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 from PIL import Image
 
 from inlaid.host.machine import NUM_CORES
+from inlaid.host.shared_threads import SharedThreads
 from inlaid.kernels.cpu import resize as bicubic
 
 NUM_BANDS = min(6, NUM_CORES // 2 + 1)
@@ -14,7 +14,7 @@ MIN_BANDED_SIDE = 512
 # A larger image's bands would keep the shared workers from other requests' photos, and double its memory.
 MAX_BANDED_PIXELS = 2**25
 
-_workers = ThreadPoolExecutor(NUM_CORES, thread_name_prefix="inlaid-resize")
+_workers = SharedThreads(NUM_CORES, "inlaid-resize")
 
 
 def resizes_rows_first(old_size: tuple[int, int], new_size: tuple[int, int]) -> bool:
