@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from inlaid.config import EngineConfig
+from inlaid.engine.grammar_pool import MAX_IDLE_GRAMMARS
 from inlaid.host.memory import IDLE_CHECK_SECONDS
 from inlaid.models.checkpoint import Checkpoint
 from inlaid.models.registry import choose_device, choose_dtype, find_family
@@ -146,6 +147,7 @@ class _Soak:
 
     async def _soak(self) -> None:
         start = time.monotonic()
+        await self._fill_grammar_pool()
         memory_readings = []
         for share in (WARM_UP_SHARE, 1):
             await self._send_until(share * self._bounds.num_requests, start + share * self._bounds.seconds)
@@ -173,6 +175,17 @@ class _Soak:
         if self._memory.is_on_gpu:
             figures.setdefault("Device memory", "not measured: nvidia-smi doesn't give it")
         await self._rerun_samples_alone()
+
+    async def _fill_grammar_pool(self) -> None:
+        """Start as many grammars' processes as the engine keeps idle.
+
+        The traffic has too few grammars to do so in the warm-up, and processes that start later would look like a leak.
+        """
+        for number in range(MAX_IDLE_GRAMMARS):
+            try:
+                await self._client.send(self._traffic.call_with_new_grammar(number))
+            except Fault as fault:
+                self._findings.faults.append(f"The warm-up's request with grammar {number}: {fault}.")
 
     async def _send_until(self, num_requests: float, deadline: float) -> None:
         """Send requests until the soak has started `num_requests` or the deadline passes, and watch the KV cache."""

@@ -74,6 +74,12 @@ class Traffic:
             return Call(DISCONNECTING, encoded(body), rng.choice(("body", "waiting", "stream")))
         return Call(VALID, encoded(body))
 
+    def call_with_new_grammar(self, number: int) -> Call:
+        """Return a valid call whose grammar no call with another number has."""
+        body = self._chat(random.Random(f"{self._seed} grammar {number}"))
+        body.pop("ignore_eos", None)
+        return Call(VALID, encoded(body | {"structured_outputs": {"regex": f"[a-z]{{1,{number + 1}}}"}}))
+
     def _chat(self, rng: random.Random) -> Json:
         prefix_rng = random.Random(rng.randrange(4))  # Every chat begins with one of four prefixes.
         content = [_text_part(prefix_rng, 40)]
