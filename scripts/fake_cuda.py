@@ -97,7 +97,7 @@ def _stub_cuda(capture):
     def returning(value):
         return lambda *_, **__: value
 
-    event = SimpleNamespace(synchronize=returning(None), elapsed_time=returning(0.0))
+    event = SimpleNamespace(synchronize=returning(None), query=returning(False), elapsed_time=returning(0.0))
     results = {
         "device_count": 1,
         "is_current_stream_capturing": True,

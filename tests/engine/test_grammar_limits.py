@@ -128,7 +128,7 @@ def test_others_go_on_while_a_grammar_works_and_its_process_ends_with_its_reques
 
 def test_a_failure_on_a_grammars_thread_is_logged_and_fails_only_its_request(llm, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(grammar_process.GrammarProcess, "_exchange", lambda *_: 1 / 0)
+        patch.setattr(grammar_process.GrammarProcess, "_receive", lambda *_: 1 / 0)
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             llm.generate("A", guided(LETTERS))
     assert caplog.records[-1].exc_info[0] is ZeroDivisionError

@@ -15,6 +15,7 @@ from inlaid import InvalidRequest, SamplingParams
 from inlaid.core.prompt import Prompt
 from inlaid.core.structured_output import grammar_of
 from inlaid.engine.grammar_pool import GrammarPool
+from inlaid.runner.launched_step import LaunchedStep
 from tests.support.harness import LIKE_REFERENCE, Rig, assert_same, error_against_reference, every_logprob, plain_rig
 from tests.support.tiny import picture
 
@@ -30,8 +31,9 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("overlap", [True, False])
-def test_guided_and_plain_requests_share_steps_and_survive_preemption(qwen_vl, overlap):
+@pytest.mark.parametrize(("overlap", "has_ended"), [(True, True), (True, False), (False, True)])
+def test_guided_and_plain_requests_share_steps_and_survive_preemption(qwen_vl, monkeypatch, overlap, has_ended):
+    monkeypatch.setattr(LaunchedStep, "has_ended", has_ended)
     rng, plain, rig = random.Random(0), plain_rig(qwen_vl), Rig(qwen_vl, overlap=overlap, max_num_batched_tokens=17)
     options = [
         {"structured_outputs": {"json": SCHEMA}},
@@ -52,6 +54,41 @@ def test_guided_and_plain_requests_share_steps_and_survive_preemption(qwen_vl, o
             assert output.outputs[0].finish_reason == "stop"
             jsonschema.validate(json.loads(output.outputs[0].text), SCHEMA)
     assert error_against_reference(qwen_vl, rig.output(requests[0]), jobs[0][0]) < LIKE_REFERENCE  # before the mask
+
+
+@pytest.mark.parametrize(
+    ("regex", "stop", "eos_bias", "finish_reason"),
+    [
+        ("[a-z]{12}", None, -100, "stop"),
+        ("[a-z]{12}![a-z]{400}", "!", -100, "stop"),
+        ("[a-z]{12,}", None, 100, "stop"),
+        ("[a-z]{400}", None, -100, "length"),
+    ],
+)
+def test_masks_that_come_while_the_next_step_is_launched_change_no_answer(
+    llama, monkeypatch, regex, stop, eos_bias, finish_reason
+):
+    logit_bias = dict.fromkeys(llama.checkpoint.eos_ids, eos_bias)
+    settings = {"structured_outputs": {"regex": regex}, "stop": stop, "logit_bias": logit_bias}
+    params = every_logprob(20, ignore_eos=False, **settings)
+    plain = plain_rig(llama)
+    rig = Rig(llama)
+    launch = rig.engine.runner.launch
+    num_sent_early = 0
+
+    def launch_slowly(step):
+        nonlocal num_sent_early
+        num_sent_early += sum(grammar.num_unanswered for grammar in rig.engine.grammars._grammars.values())
+        rig.engine.grammars.wait_for_results()
+        return launch(step)
+
+    monkeypatch.setattr(LaunchedStep, "has_ended", True)
+    monkeypatch.setattr(rig.engine.runner, "launch", launch_slowly)
+    with closing(rig.engine), closing(plain.engine):
+        output = rig.run("A", params)
+        assert_same(output, plain.run("A", params))
+    assert output.outputs[0].finish_reason == finish_reason
+    assert num_sent_early >= len(output.outputs[0].token_ids) - 2 > 0
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,8 @@ class EngineCore(EngineCoreBase):
                 )
                 request.grammar_matcher.wants_forced_ids = self.speculator.speculates(request)
         first_results = self.kv_connector.add_requests(requests)
+        for request, result in first_results:
+            self._advance_grammar(request, result.token_ids)
         return [self._update_from_result(request, result) for request, result in first_results]
 
     def abort(self, request_id: int) -> list[EngineOutput]:
@@ -125,6 +127,9 @@ class EngineCore(EngineCoreBase):
         if self._is_stalled and self.scheduler.waiting and not self.scheduler.running:
             self._is_stalled = not self.kv_connector.offload_oldest_lease()
 
+        if self._in_flight and self.grammars.has_requests and self._in_flight.has_ended:
+            # The device is ahead of the host, so the masks are best computed while the host launches the next step.
+            self._read_results(self._in_flight)
         launched = None if is_empty else self.runner.launch(step)
         if launched and launched.failed_media:
             engine_outputs += self._fail_unencoded(step, launched.failed_media)
@@ -210,11 +215,33 @@ class EngineCore(EngineCoreBase):
     def _find(self, request_id: int) -> Request | None:
         return self.scheduler.find(request_id) or self.kv_connector.find(request_id)
 
+    def _read_results(self, launched: LaunchedStep) -> list[ChunkResult]:
+        """Wait for a step's results, and send its tokens to the grammars' processes, unless that has been done.
+
+        The requests must be updated from these results before any mask is collected, since a mask may end its request.
+        """
+        if launched.chunk_results is None:
+            launched.chunk_results = self.runner.results(launched)
+            if self.grammars.has_requests:
+                for result in launched.chunk_results:
+                    if request := self.scheduler.find(result.request_id):
+                        self._advance_grammar(request, result.token_ids)
+                self.grammars.flush()
+        return launched.chunk_results
+
+    def _advance_grammar(self, request: Request, token_ids: Sequence[int]) -> None:
+        """Give a request's grammar, if it has one, the new tokens that come before any that ends the output."""
+        if request.grammar_matcher:
+            for token_id in token_ids:
+                if token_id in request.sampling.end_token_ids:
+                    return
+                self.grammars.accept(request.id, request.grammar_matcher, token_id)
+
     def _update_from_step(self, launched: LaunchedStep | None) -> list[EngineOutput]:
         """Wait for a launched step's results, and return an output for each of its unfinished requests."""
         if launched is None:
             return []
-        results = self.runner.results(launched)
+        results = self._read_results(launched)
         for request_id in launched.encoding_ids:
             if request := self.scheduler.find(request_id):
                 request.timings.encoder_seconds += launched.encoder_timer.seconds()
@@ -255,8 +282,6 @@ class EngineCore(EngineCoreBase):
             if detokenizer.stopped:
                 finish_reason = "stop"
                 break
-            if grammar_matcher:
-                self.grammars.accept(request.id, grammar_matcher, token_id)
             # The last token may complete a grammar, so then the grammar's process decides between "length" and "stop".
             awaits_grammar = grammar_matcher and grammar_matcher.num_unanswered
             if request.num_output_tokens == sampling.max_tokens and not awaits_grammar:

@@ -63,6 +63,10 @@ class GrammarPool:
     def has_work(self) -> bool:
         return bool(self._unsent) or not self._results.empty()
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._key_by_request)
+
     def add(
         self, request_id: int, grammar_text: str, prompt: Prompt, reasoning: Reasoning | None = None
     ) -> GrammarMatcher:
@@ -134,7 +138,8 @@ class GrammarPool:
                 for request_id in new_tokens
                 if grammar.matchers[request_id].wants_forced_ids
             }
-            grammar.process.send(MaskRequest(new_tokens, grammar.finished_ids, drafts))
+            mask_request = MaskRequest(new_tokens, grammar.finished_ids, drafts)
+            grammar.process.send(mask_request, is_idle=grammar.num_unanswered == 0)
             grammar.finished_ids = []
             grammar.num_unanswered += 1
 

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -35,6 +36,13 @@ class GrammarResult(NamedTuple):
     matcher_ids: list[int]
     outcome: MaskReply | InvalidRequest | EngineError
     seconds: float
+
+
+class _PendingRequest(NamedTuple):
+    """A process has yet to answer this request."""
+
+    request: MaskRequest
+    is_written: bool  # to the process's socket
 
 
 class GrammarTemplate(Template):
@@ -69,14 +77,28 @@ class GrammarProcess:
         self.num_bytes = 0  # beyond what it shares with the template
         self._template = template
         self._on_result = on_result
-        self._requests: SimpleQueue[MaskRequest | None] = SimpleQueue()
+        self._requests: SimpleQueue[_PendingRequest | None] = SimpleQueue()
+        # This is set while the compiled grammar is served. The lock keeps it from being closed under another thread.
+        self._connection: Connection | None = None
+        self._connection_lock = threading.Lock()
         self._fork: Fork | None = None
         self._kill_reason: str | None = None
         self._measured_at = 0.0
         threading.Thread(target=self._run, args=(grammar,), name="inlaid-grammar", daemon=True).start()
 
-    def send(self, request: MaskRequest) -> None:
-        self._requests.put(request)
+    def send(self, request: MaskRequest, *, is_idle: bool) -> None:
+        """Have the process answer a request. `is_idle` says that it has answered all the earlier ones.
+
+        An idle process is written to at once, since the thread here might wait for the interpreter lock until the
+        caller has nothing left to do. A busy one isn't reading, so a write to it could block.
+        """
+        is_written = False
+        with self._connection_lock:
+            if is_idle and self._connection is not None:
+                is_written = True
+                with suppress(OSError):  # The thread will find that the process has ended.
+                    self._connection.send_bytes(msgspec.msgpack.encode(request))
+            self._requests.put(_PendingRequest(request, is_written))
 
     def kill(self, reason: str) -> None:
         """End the process, whatever it is doing. Any thread may call this."""
@@ -109,31 +131,39 @@ class GrammarProcess:
         try:
             if self._kill_reason:
                 return
-            if error := self._exchange(connection, grammar.encode(), MAX_COMPILE_SECONDS, "compiling it"):
+            connection.send_bytes(grammar.encode())
+            if error := self._receive(connection, MAX_COMPILE_SECONDS, "compiling it"):
                 raise InvalidRequest(f"The structured output can't be enforced: {brief(error.decode())}")
-            while (request := self._next_request(connection)) is not None:
+            self._connection = connection
+            while (pending := self._next_request(connection)) is not None:
+                request = pending.request
                 started = time.monotonic()
+                if not pending.is_written:
+                    connection.send_bytes(msgspec.msgpack.encode(request))
                 num_masks = len(request.new_tokens) + sum(map(len, request.drafts.values()))
                 max_seconds = MAX_MASK_SECONDS + MAX_EXTRA_MASK_SECONDS * num_masks
-                content = self._exchange(connection, msgspec.msgpack.encode(request), max_seconds, "one token's mask")
+                content = self._receive(connection, max_seconds, "one token's mask")
                 reply = msgspec.msgpack.decode(content, type=MaskReply)
                 self._on_result(GrammarResult(self, list(request.new_tokens), reply, time.monotonic() - started))
         except (EOFError, OSError, psutil.NoSuchProcess):
             self.kill("it needs too much memory, or is nested too deeply")  # unless the reason is known already
+        finally:
+            with self._connection_lock:
+                self._connection = None
 
-    def _next_request(self, connection: Connection) -> MaskRequest | None:
+    def _next_request(self, connection: Connection) -> _PendingRequest | None:
         """Wait for a request, or for the end. An idle process that dies is noticed before a request needs it."""
         while True:
             try:
                 return self._requests.get(timeout=IDLE_CHECK_SECONDS)
             except Empty:
-                if connection.poll():
-                    raise EOFError from None
+                with self._connection_lock:  # A request that has just been written may have its reply already.
+                    if self._requests.empty() and connection.poll():
+                        raise EOFError from None
 
-    def _exchange(self, connection: Connection, message: bytes, max_seconds: float, subject: str) -> bytes:
-        """Send a message and return the reply, killing the process if it passes a limit meanwhile."""
+    def _receive(self, connection: Connection, max_seconds: float, subject: str) -> bytes:
+        """Return the process's next reply, killing the process if it passes a limit meanwhile."""
         assert self._fork is not None
-        connection.send_bytes(message)
         if not self._fork.wait(max_seconds, lambda _: self._measure_memory()):
             self.kill(f"{subject} takes more than {max_seconds:.2g} seconds")
         reply = connection.recv_bytes()

@@ -39,6 +39,7 @@ class LaunchedStep:
     hidden_states: Tensor | None = None
     logits: Tensor | None = None
     end_event: torch.cuda.Event | None = None
+    chunk_results: list[ChunkResult] | None = None  # The engine keeps these here once it has read them.
 
     def __post_init__(self) -> None:
         self.has_drafts = any(chunk.draft_ids for chunk in self.chunks)
@@ -47,6 +48,11 @@ class LaunchedStep:
     def awaits_masks(self) -> bool:
         """Return whether sampling needs masks, which depend on the previous step's tokens."""
         return any(chunk.samples and chunk.sampling.needs_masks for chunk in self.chunks)
+
+    @property
+    def has_ended(self) -> bool:
+        """Return whether the results of a step that has sampled can be read without waiting."""
+        return self.end_event is None or self.end_event.query()
 
     def samples_by_chunk(self) -> Iterator[tuple[Chunk, range]]:
         """Yield each chunk that samples, with the indices of its samples."""
