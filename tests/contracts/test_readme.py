@@ -8,6 +8,7 @@ import sys
 import openai
 import pytest
 
+from scripts import peer_chart
 from tests.support.harness import PHOTOS, ROOT
 from tests.support.serving import media, user
 
@@ -50,6 +51,10 @@ def test_serve():
         finally:
             server.terminate()
     assert "coffee" in reply.choices[0].message.content.lower() and server.returncode == 0
+
+
+def test_the_chart_shows_the_benchmarks_table():
+    assert (ROOT / "docs/peer.svg").read_text().strip() == peer_chart.chart()
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
