@@ -1,11 +1,13 @@
 """This script prints the host's time and memory at a usual size and at ten times that, without the model's arithmetic.
 
-With the argument `requests`, it prints the time that passes for single requests with ordinary files instead.
+With the argument `requests`, it prints the time that passes for single requests with ordinary files instead. With
+`steps`, it prints the time of a decode step with each sampling option.
 
 Steps are planned as for a GPU. Time is the process's, over all its threads; memory is the peak that Python traces.
 """
 
 import asyncio
+import itertools
 import random
 import statistics
 import sys
@@ -14,9 +16,13 @@ import time
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from inlaid import LLM, AsyncLLM, SamplingParams
 from inlaid.kernels.attention import metadata
-from inlaid.runner import sampler
+from inlaid.kernels.sampling.logprobs import TopLogprobs
+from inlaid.runner import logprobs, sampler
 from inlaid.tools.bench import shapes
 from inlaid.tools.bench.chat_engines import chat_of
 from inlaid.tools.bench.chat_workloads import ChatWorkloads, Scale
@@ -71,12 +77,52 @@ def measure(llm, photos, num_requests, num_tokens, num_images, *, trace_memory):
     return figure
 
 
+class HollowSampling:
+    """This stands in for the sampling kernels. Each sample is the next word, or the first token that its mask allows."""
+
+    def __init__(self):
+        self._word_ids = itertools.cycle(range(1000, 100_000))
+        self._word_id = next(self._word_ids)
+        self._forced_ids = {}
+        sampler.apply_bitmasks = self._apply_bitmasks
+        sampler.sample_tokens = self._sample_tokens
+        sampler.search_score_thresholds = lambda *_: None
+        logprobs.top_logprobs = self._top_logprobs
+
+    def _apply_bitmasks(self, _, pairs, bitmasks):
+        for row, mask in enumerate(bitmasks.numpy()):
+            if not mask[self._word_id // 32] >> self._word_id % 32 & 1:
+                first_id = int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax())
+                self._forced_ids |= {index: first_id for index, mask_row in pairs.tolist() if mask_row == row}
+
+    def _sample_tokens(self, scores, *_):
+        token_ids = [self._forced_ids.pop(index, self._word_id) for index in range(len(scores))]
+        self._word_id = next(self._word_ids)
+        return torch.tensor(token_ids, dtype=torch.int32)
+
+    def _top_logprobs(self, _, token_ids, count):
+        listed_ids = token_ids[:, None] + torch.arange(1 + count)
+        return TopLogprobs(listed_ids, torch.zeros(listed_ids.shape), token_ids)
+
+
 def time_requests():
     with tempfile.TemporaryDirectory() as folder, hollow_llm(Path(folder), LLM) as llm:
         workloads = ChatWorkloads(chat_of(llm), 3, Scale())
-        timings = [*workloads.files(), *workloads.video()]
+        print_timings("Request", [*workloads.files(), *workloads.video()])
+
+
+def time_steps():
+    HollowSampling()
+    torch.set_num_threads(1)  # A GPU's host leaves its other cores to the grammars.
+    with tempfile.TemporaryDirectory() as folder, hollow_llm(Path(folder), LLM, kv_cache_tokens=200_000) as llm:
+        llm._engine_client.engine.overlap = True
+        workloads = ChatWorkloads(chat_of(llm), 9, Scale(timed_steps=512))
+        print_timings("Step", list(workloads.sampling()))
+
+
+def print_timings(subject, timings):
     rows = [[timing.name, rounded(1000 * statistics.median(timing.seconds))] for timing in timings]
-    print(markdown_table([["Request", "Time (ms)"], *rows]))
+    print(markdown_table([[subject, "Time (ms)"], *rows]))
 
 
 def main():
@@ -104,5 +150,7 @@ def main():
 if __name__ == "__main__":
     if sys.argv[1:] == ["requests"]:
         time_requests()
+    elif sys.argv[1:] == ["steps"]:
+        time_steps()
     else:
         main()
