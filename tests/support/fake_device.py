@@ -172,7 +172,12 @@ class FakeRunner:
                     assert all(writers.get(block, chunk) is chunk for block in as_blocks(table.source).tolist())
         has_drafts = any(chunk.draft_ids for chunk in step.chunks)
         return SimpleNamespace(
-            failed_media=self.failed_media, encoding_ids=(), awaits_masks=False, has_drafts=has_drafts, results=results
+            failed_media=self.failed_media,
+            encoding_ids=(),
+            awaits_masks=False,
+            has_drafts=has_drafts,
+            results=results,
+            chunk_results=None,
         )
 
     def results(self, launched):
