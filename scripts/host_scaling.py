@@ -78,7 +78,7 @@ def measure(llm, photos, num_requests, num_tokens, num_images, *, trace_memory):
 
 
 class HollowSampling:
-    """This stands in for the sampling kernels. Each sample is the next word, or the first token that its mask allows."""
+    """This replaces the sampling kernels. Each sample is the next word, or the first token that its mask allows."""
 
     def __init__(self):
         self._word_ids = itertools.cycle(range(1000, 100_000))
