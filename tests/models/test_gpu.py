@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from inlaid import LLM, Audio, SamplingParams
+from inlaid.layers.cuda_graph import GraphPool
 from inlaid.tools.bench.gpu import QUESTION
 from inlaid.tools.bench.hybrids import Gemma4, LargeQwen35, Qwen35
 from inlaid.tools.bench.photos import Photos
@@ -96,6 +97,21 @@ def test_a_small_mixed_batch(families, name):
     rig.finish()
     for prompt, request in zip(prompts, requests, strict=True):
         assert_same(rig.output(request), rig.run(prompt, params))
+
+
+def test_a_capture_survives_garbage_that_holds_an_earlier_graph():
+    ones = torch.ones(4, device="cuda")
+    earlier_replays = [GraphPool().capture(lambda: ones + 1)]
+
+    def forward():
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [earlier_replays.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(1_000_000)]  # So many new objects start a collection of every generation.
+        return ones + 2
+
+    assert GraphPool().capture(forward)().tolist() == [3] * 4
 
 
 def test_rows_made_on_another_stream_are_waited_for(llama):

@@ -7,6 +7,8 @@ from operator import le
 import torch
 from torch import Tensor
 
+from inlaid.host.memory import gc_paused
+
 Replay = Callable[[], Tensor]  # its result is valid until the next replay from the same pool
 Lengths = tuple[int, ...]  # the length of each input
 
@@ -22,7 +24,8 @@ class GraphPool:
         """Capture `forward` in a graph, and return a function that replays it."""
         forward()  # Warm up first, since nothing may compile during a capture.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        # A collection could free an earlier engine's graphs, and that would invalidate this capture.
+        with gc_paused(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             output = forward()
 
         def replay() -> Tensor:
