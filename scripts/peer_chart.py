@@ -7,7 +7,7 @@ from pathlib import Path
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 HEADING = "Inlaid's speed as a multiple of LMDeploy 0.18's (PyTorch engine, Triton attention)"
-SET_UP = "Qwen3-VL-8B's architecture with random bf16 weights, on an H200 with a slow CPU"
+SET_UP = "Qwen3-VL-8B's architecture with random bf16 weights, on an H200"
 
 WIDTH = 640
 BARS_LEFT = 210
