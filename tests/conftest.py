@@ -3,6 +3,7 @@ import re
 import secrets
 from functools import cache
 
+import msgspec
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,8 @@ if not torch.cuda.is_available():
 
 os.environ.setdefault("INLAID_HANDOFF_SECRET", secrets.token_hex())
 
+from inlaid.core.engine_request import EngineCoreRequest
+from inlaid.core.prompt import Span
 from tests.support import tiny
 
 QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -85,6 +88,13 @@ def omni(request, families):
 @pytest.fixture
 def llama(families):
     return families("llama")
+
+
+@pytest.fixture
+def rows_restart_at_zero(monkeypatch):
+    """Plants a fault: each chunk that begins inside an item reads the item's embeddings from their first row."""
+    msgspec.msgpack.Decoder(EngineCoreRequest)  # This resolves the annotations that name `Span`, while it is a type.
+    monkeypatch.setattr("inlaid.core.prompt.Span", lambda start, length, media, _: Span(start, length, media))
 
 
 @pytest.fixture

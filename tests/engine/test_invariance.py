@@ -4,14 +4,11 @@ import contextlib
 import random
 from itertools import permutations
 
-import msgspec
 import pytest
 import torch
 
 from inlaid.core import block_hashes
 from inlaid.core import prompt as prompt_module
-from inlaid.core.engine_request import EngineCoreRequest
-from inlaid.core.prompt import Span
 from inlaid.kernels.attention.metadata import FixedTiles
 from inlaid.kernels.backend import cdiv
 from inlaid.layers.caches.kv_cache import layout_of
@@ -41,9 +38,7 @@ def test_every_chunk_size(family):
     check_every_chunk_size(family)
 
 
-def test_the_chunk_test_catches_rows_that_restart_at_zero(vision_family, monkeypatch):
-    msgspec.msgpack.Decoder(EngineCoreRequest)  # This resolves the annotations that name `Span`, while it is a type.
-    monkeypatch.setattr(prompt_module, "Span", lambda start, length, media, embed_offset: Span(start, length, media))
+def test_the_chunk_test_catches_rows_that_restart_at_zero(vision_family, rows_restart_at_zero):
     with pytest.raises(AssertionError):
         check_every_chunk_size(vision_family)
 

@@ -13,8 +13,7 @@ from typer.testing import CliRunner
 from inlaid.cli import app
 from inlaid.config import DEFAULT_MODEL, DEFAULT_VIDEO_MODEL, EngineConfig
 from inlaid.core import block_hashes, prompt_builder
-from inlaid.core import prompt as prompt_module
-from inlaid.core.prompt import Media, Span
+from inlaid.core.prompt import Media
 from inlaid.disagg.schema import PackedPrompt
 from inlaid.engine import encoder_core
 from inlaid.models.decoder import Decoder
@@ -126,8 +125,7 @@ def test_a_stale_prefix_cache(qwen_vl, monkeypatch, block_size):
     assert all(detail.startswith("error") for detail in failed.values())
 
 
-def test_rows_that_restart_at_a_chunks_edge(qwen_vl, monkeypatch):
-    monkeypatch.setattr(prompt_module, "Span", lambda start, length, media, first_row: Span(start, length, media))
+def test_rows_that_restart_at_a_chunks_edge(qwen_vl, rows_restart_at_zero):
     assert {(kind, "same when chunked") for kind in ("embeddings", "image", "video")} <= set(failures(qwen_vl))
 
 
